@@ -1,0 +1,1 @@
+"""What a result answers: emulation, prediction, validation, sensitivity and next runs."""

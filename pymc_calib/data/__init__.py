@@ -1,0 +1,1 @@
+"""Checked, immutable containers, their scaling, and the shipped data sets."""

@@ -1,0 +1,1 @@
+"""Basis, covariance, likelihood, gradient and conditional: arrays in, arrays out, no PyMC."""

@@ -1,0 +1,1 @@
+"""PyMC graphs, their priors and their likelihood Ops."""

@@ -1,0 +1,1 @@
+"""The chain loop, checkpoints and convergence warnings."""

@@ -1,0 +1,1 @@
+"""The black-box Op, external programs, designs and the ensemble runner."""

@@ -1,0 +1,1 @@
+"""Markov transitions, and the PyMC step methods that wrap them."""

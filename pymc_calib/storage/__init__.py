@@ -1,0 +1,1 @@
+"""Format versions, atomic writes and a result's metadata."""

@@ -1,0 +1,21 @@
+"""The version of each stored format."""
+
+from pymc_calib.storage.records import Record
+
+VERSIONS = {"result": 1, "checkpoint": 1, "ensemble runs": 1}
+
+
+def stamp(kind: str) -> Record:
+    """Return the entries that mark a record as the current version of a format."""
+    return {"format": kind, "format_version": VERSIONS[kind]}
+
+
+def check_stamp(record: Record, kind: str, source: object) -> None:
+    """Refuse a record of another kind, or one that a later release wrote."""
+    if record.get("format") != kind:
+        raise ValueError(f"{source} is not in pymc_calib's {kind!r} format.")
+    if record["format_version"] > VERSIONS[kind]:
+        raise ValueError(
+            f"{source} has {kind} format version {record['format_version']}, which is newer than this "
+            f"pymc_calib reads (up to {VERSIONS[kind]}). Upgrade pymc_calib to open it."
+        )
