@@ -1,0 +1,60 @@
+"""A bounded memory of a deterministic simulator's latest outputs."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+
+_MOST_OUTPUTS = 1024  # NUTS picks its draw from a trajectory of up to this many points.
+_FEWEST_OUTPUTS = 32
+_BUDGET_BYTES = 4_000_000
+
+
+class RecentOutputs:
+    """The outputs most recently asked for, by input.
+
+    A chain asks for its current point again whenever another variable moves or a draw is recorded, which
+    keeps that point among them. A copy in another process starts empty.
+    """
+
+    def __init__(self, output_size: int) -> None:
+        self._output_size = output_size
+        self._capacity = int(np.clip(_BUDGET_BYTES // (8 * output_size), _FEWEST_OUTPUTS, _MOST_OUTPUTS))
+        self._outputs: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        return RecentOutputs, (self._output_size,)
+
+    def recall(self, theta: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the output at one point, which ``compute`` supplies if it is new."""
+        key = theta.tobytes()
+        output = self._outputs.get(key)
+        if output is None:
+            output = compute(theta)
+        self._keep({key: output})
+        return output.copy()
+
+    def recall_rows(self, thetas: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the output at each row. The new rows go to ``compute`` as one batch."""
+        keys = [theta.tobytes() for theta in thetas]
+        known = {key: output for key in keys if (output := self._outputs.get(key)) is not None}
+        new = {key: row for row, key in enumerate(keys) if key not in known}
+        computed = compute(thetas[list(new.values())])
+        # Copied, since a view would keep its whole batch in memory.
+        known.update(zip(new, map(np.array, computed), strict=True))
+        self._keep(known)
+        return np.array([known[key] for key in keys])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._outputs.clear()
+
+    def _keep(self, outputs: dict[bytes, np.ndarray]) -> None:
+        with self._lock:
+            for key, output in outputs.items():
+                self._outputs[key] = output
+                self._outputs.move_to_end(key)
+            while len(self._outputs) > self._capacity + len(outputs):
+                self._outputs.popitem(last=False)
