@@ -1,0 +1,212 @@
+"""Observations placed on an ensemble's grid, in its scaling."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_calib.data.design import refuse_outside
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.frozen import read_only
+from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.messages import counted, listed, shown, warn
+from pymc_calib.data.names import find_distinct_names, match_names
+from pymc_calib.data.observations import Observations
+from pymc_calib.data.outputs import rows_named
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True, eq=False)
+class AlignedObservations:
+    """N observations, ready for a model of an ensemble with n outputs.
+
+    Attributes
+    ----------
+    values : ndarray, shape (N,)
+        In the user's units.
+    standardised : ndarray, shape (N,)
+        The values or their logarithms, less the interpolated centre, over the interpolated scale.
+    sd, cov : ndarray or None
+        The stated errors of ``standardised``, shape (N,) or (N, N).
+    interpolation : sparse array, shape (N, n)
+        From the ensemble's grid to the entries.
+    index : OutputIndex
+        Where the entries lie, in the ensemble's columns and series codes.
+    experiment, noise_group : ndarray of int, shape (N,)
+        Positions in ``experiment_labels`` and ``noise_group_labels``.
+    control_names : tuple of str
+        In the design's spelling and order.
+    unit_controls : ndarray, shape (n_experiments, n_controls)
+        Each experiment's controls in the unit cube.
+    kept : ndarray of int, shape (N,)
+        The entries' positions among those that the user gave.
+    """
+
+    values: np.ndarray
+    standardised: np.ndarray
+    sd: np.ndarray | None
+    cov: np.ndarray | None
+    interpolation: "csr_array"
+    index: OutputIndex
+    experiment: np.ndarray
+    experiment_labels: tuple[Any, ...]
+    control_names: tuple[str, ...]
+    unit_controls: np.ndarray
+    noise_group: np.ndarray
+    noise_group_labels: tuple[Any, ...]
+    kept: np.ndarray
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                read_only(value)
+
+
+def align(observations: Observations, ensemble: Ensemble) -> AlignedObservations:
+    """Check observations against an ensemble, and express them in its grid, scaling and inputs."""
+    if not isinstance(observations, Observations) or not isinstance(ensemble, Ensemble):
+        raise TypeError(
+            f"Expected an Ensemble and Observations, but got {type(ensemble).__name__} and "
+            f"{type(observations).__name__}. Wrap the runs in Ensemble(...) and the data in Observations(...)."
+        )
+    placed = _place(observations, ensemble)
+    rows = _on_kept_outputs(placed, ensemble)
+    index = ensemble.index.locate(placed.take(rows))
+    interpolation = ensemble.index.interpolation(index)
+    values = observations.values[rows]
+    if ensemble.log_outputs and (values <= 0).any():
+        raise ValueError(
+            f"The ensemble has log_outputs, but the observations at position "
+            f"{listed(observations.kept[rows][values <= 0])} are not positive. Leave them out, or do without "
+            "log_outputs."
+        )
+    scale = interpolation @ ensemble.scale
+    # To first order, the error of log y is that of y over y.
+    error_scale = scale * values if ensemble.log_outputs else scale
+    sd, cov = observations.sd, observations.cov
+    experiment, experiment_labels = _recoded(observations.experiment[rows], observations.experiment_labels)
+    noise_group, noise_group_labels = _recoded(
+        observations.noise_group[rows], observations.noise_group_labels
+    )
+    controls = _named_controls(observations.controls.iloc[rows], ensemble.inputs)
+    return AlignedObservations(
+        values=values,
+        standardised=((np.log(values) if ensemble.log_outputs else values) - interpolation @ ensemble.center)
+        / scale,
+        sd=None if sd is None else sd[rows] / error_scale,
+        cov=None if cov is None else cov[np.ix_(rows, rows)] / np.outer(error_scale, error_scale),
+        interpolation=interpolation,
+        index=index,
+        experiment=experiment,
+        experiment_labels=experiment_labels,
+        control_names=tuple(controls.columns),
+        unit_controls=_unit_controls(controls, ensemble.inputs, experiment, experiment_labels),
+        noise_group=noise_group,
+        noise_group_labels=noise_group_labels,
+        kept=observations.kept[rows],
+    )
+
+
+def _place(observations: Observations, ensemble: Ensemble) -> OutputIndex:
+    """Locate the entries on the grid as it was given, before any output was dropped."""
+    grid = ensemble.given_index
+    if observations.index is not None:
+        return grid.locate(observations.index)
+    if len(grid) == 1:
+        return grid.take(np.zeros(len(observations), dtype=int))
+    if observations.value_labels is not None and (placed := _by_label(observations.value_labels, ensemble)):
+        return placed
+    sizes = observations.experiment_size
+    if (sizes == len(grid)).all():
+        return grid.take(observations.slot)
+    if (sizes == ensemble.n_outputs).all():
+        return grid.take(ensemble.kept_outputs[observations.slot])
+    raise ValueError(
+        f"The observations have no index, so each experiment needs a value for each of the ensemble's "
+        f"{len(grid)} outputs, but one has {sizes[sizes != len(grid)][0]}. Say where each value lies with "
+        "index=, or label repeated curves with experiment=."
+    )
+
+
+def _by_label(labels: OutputIndex, ensemble: Ensemble) -> OutputIndex | None:
+    """Place values by their own labels, or return None if those are only the row numbers of a table."""
+    grid = ensemble.given_index
+    kinds = {column.dtype.kind for column in labels.coords().values()}
+    if kinds == {"i"} and labels.coordinates.shape[1] == 1:
+        numbers = labels.coordinates[:, 0]
+        rows = rows_named(labels, grid)
+        in_order = (np.diff(numbers) > 0).all()
+        if rows is not None and (len(rows) == len(grid) or list(labels.coords()) == list(grid.coords())):
+            return grid.take(rows)
+        if in_order or len(np.unique(numbers)) < len(numbers):
+            return None
+        raise ValueError(
+            f"The observations have no index, and their row labels ({listed(labels.labels(), most=3)}) are out "
+            "of order. Say where each value lies with index=, or pass .to_numpy() if they are in the "
+            "ensemble's order."
+        )
+    names = ensemble.given_names
+    if names is not None and (rows := match_names(labels.labels(), names.tolist())).min() >= 0:
+        return grid.take(rows)
+    try:
+        return grid.locate(labels)
+    except ValueError as error:
+        raise ValueError(
+            f"The observations have no index, so their own labels were used. {error} To ignore the labels, "
+            "pass the values with .to_numpy()."
+        ) from error
+
+
+def _on_kept_outputs(placed: OutputIndex, ensemble: Ensemble) -> np.ndarray:
+    """Return the entries that do not fall on an output that no run has."""
+    dropped = np.ones(len(ensemble.given_index))
+    dropped[ensemble.kept_outputs] = 0
+    if not dropped.any():
+        return np.arange(len(placed))
+    lost = ensemble.given_index.interpolation(placed) @ dropped > 0.999
+    if lost.all():
+        raise ValueError(
+            f"Every observation lies where the runs have no output: {listed(placed.labels())}. Supply those "
+            "outputs, or other observations."
+        )
+    if lost.any():
+        warn(
+            f"Dropped {counted(lost.sum(), 'observation')} of outputs that are missing in every run: "
+            f"{listed(placed.take(lost).labels())}."
+        )
+    return np.flatnonzero(~lost)
+
+
+def _recoded(codes: np.ndarray, labels: tuple[Any, ...]) -> tuple[np.ndarray, tuple[Any, ...]]:
+    new_codes, used = pd.factorize(codes)
+    return new_codes, tuple(labels[code] for code in used)
+
+
+def _named_controls(controls: pd.DataFrame, inputs: InputSpace) -> pd.DataFrame:
+    positions = find_distinct_names(controls.columns, inputs.names, "input in controls")
+    return controls.set_axis([inputs.names[at] for at in positions], axis=1).iloc[:, np.argsort(positions)]
+
+
+def _unit_controls(
+    controls: pd.DataFrame, inputs: InputSpace, experiment: np.ndarray, labels: tuple[Any, ...]
+) -> np.ndarray:
+    if controls.shape[1] == 0:
+        return np.empty((len(labels), 0))
+    refuse_outside(
+        inputs, controls, "controls", "Check the units, or add runs that cover it and widen the bounds."
+    )
+    unit = inputs.to_unit(controls, list(controls.columns))
+    first_rows = np.unique(experiment, return_index=True)[1]
+    varying = np.abs(unit - unit[first_rows[experiment]]) > 1e-6
+    if varying.any():
+        row, column = np.argwhere(varying)[0]
+        raise ValueError(
+            f"The control {controls.columns[column]!r} varies within experiment {shown(labels[experiment[row]])}: "
+            f"{listed(controls.iloc[experiment == experiment[row], column].unique())}. An experiment has one "
+            "setting of the controls, so give these entries different labels, or leave experiment out."
+        )
+    return unit[first_rows]

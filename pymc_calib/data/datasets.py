@@ -1,0 +1,86 @@
+"""Small calibration problems with known answers."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+
+import pandas as pd
+
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.observations import Observations
+
+__all__ = ["Problem", "ball_drop", "cosmology"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A calibration problem.
+
+    Attributes
+    ----------
+    ensemble : Ensemble
+        The simulator's runs.
+    observations : Observations
+        Synthetic measurements.
+    truth : dict
+        The values of the calibrated inputs from which the measurements were made.
+    holdout : Ensemble or None
+        Further runs, for testing an emulator.
+    """
+
+    ensemble: Ensemble
+    observations: Observations
+    truth: dict[str, float]
+    holdout: Ensemble | None
+
+
+def cosmology() -> Problem:
+    """Five cosmological parameters, from the matter power spectrum.
+
+    Each of 128 runs, and of 32 held-out ones, gives log10 of today's power in Mpc³ at 80 wavenumbers ``k``
+    between 0.01 and 1 per Mpc. They were computed with CAMB 2.0.5, using Takahashi's halofit, H0 = 70 and
+    massless neutrinos. ``omega_m`` and ``omega_b`` are physical densities, Ωh². The 22 observations are
+    synthetic, with Gaussian noise, and hardly constrain ``omega_b`` or ``w``.
+    """
+    bounds = {
+        "omega_m": (0.120, 0.155),
+        "omega_b": (0.0215, 0.0235),
+        "n_s": (0.85, 1.05),
+        "w": (-1.3, -0.7),
+        "sigma_8": (0.61, 0.90),
+    }
+    field = _read("cosmology/observations.csv")
+    return Problem(
+        ensemble=_ensemble("cosmology/", "k", bounds),
+        observations=Observations(field["log10_power"], index=field["k"], sd=field["sd"]),
+        truth={"omega_m": 0.1386, "omega_b": 0.0224, "n_s": 0.963, "w": -0.95, "sigma_8": 0.80},
+        holdout=_ensemble("cosmology/holdout_", "k", bounds),
+    )
+
+
+def ball_drop() -> Problem:
+    """Drag and gravity, from the time that light balls take to fall.
+
+    Each of 60 runs gives the seconds to fall from 25 values of ``height``, from the closed form for
+    quadratic drag. The ball's ``radius`` is a control. Four synthetic experiments have noise of sd 0.03 s,
+    and a bias that the simulator lacks: 0.12 (height / 50)² (0.03 / radius).
+    """
+    bounds = {"radius": (0.02, 0.12), "drag": (0.1, 0.9), "gravity": (8.0, 12.0)}
+    field = _read("ball_drop/observations.csv")
+    return Problem(
+        ensemble=_ensemble("ball_drop/", "height", bounds),
+        observations=Observations(
+            field["time"], index=field["height"], sd=field["sd"], controls=field[["radius"]]
+        ),
+        truth={"drag": 0.47, "gravity": 9.81},
+        holdout=None,
+    )
+
+
+def _read(path: str) -> pd.DataFrame:
+    with files(__package__).joinpath("shipped", path).open("rb") as file:
+        return pd.read_csv(file)
+
+
+def _ensemble(prefix: str, index_name: str, bounds: dict[str, tuple[float, float]]) -> Ensemble:
+    outputs = _read(f"{prefix}outputs.csv").rename_axis(columns=index_name)
+    return Ensemble(_read(f"{prefix}design.csv"), outputs, bounds=bounds)

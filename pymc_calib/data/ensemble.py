@@ -1,0 +1,290 @@
+"""A simulator's runs."""
+
+from collections.abc import Iterable
+from copy import copy
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from pymc_calib.data.design import input_space, read_design, refuse_outside
+from pymc_calib.data.frozen import Frozen, read_only
+from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.messages import counted
+from pymc_calib.data.names import tidy
+from pymc_calib.data.numbers import describe_cell, to_floats
+from pymc_calib.data.outputs import has_own_grids, on_common_grid, output_grid, outputs_table, rows_named
+from pymc_calib.data.runs import paired_rows, present, refuse_transposed, run_noise
+from pymc_calib.data.scaling import ScaleChoice, center_of, read_scale, scale_of
+from pymc_calib.data.tables import is_unlabelled
+from pymc_calib.storage.records import Record
+
+
+class Ensemble(Frozen):
+    """A simulator's runs: the inputs it was given, and the outputs it returned.
+
+    The data are checked and copied, and cannot be changed afterwards. Outputs that are missing in every
+    run are dropped, then incomplete runs, with one warning.
+
+    Parameters
+    ----------
+    design : DataFrame, array, dict or xarray object
+        One row for each run, and one column for each input.
+    outputs : DataFrame, array, dict, xarray object or list
+        One row for each run; one-dimensional for a scalar output. Runs on grids of their own are a list
+        of Series, DataArrays or ``(grid, values)`` pairs, and are interpolated to ``index``.
+    bounds : dict or array of shape (p, 2), optional
+        ``(lower, upper)`` for each input; the design's range by default. The keys of a dict also name the
+        columns of a NumPy design.
+    index : list or table, optional
+        Where each output lies: numbers, dates, labels, or a table whose text columns name a series and
+        whose other columns are coordinates. By default, the outputs' column names.
+    sd : float or array, optional
+        The runs' own Monte Carlo noise: a number, one for each run, one for each output, or a full table.
+    scale : {"series", "overall", "output"}, float, array or dict, optional
+        What the centred outputs are divided by: one standard deviation for each series (the default), for
+        all together, or for each output; or your own number, numbers for each output, or dict by series.
+        With ``log_outputs``, this applies to the logarithms.
+    categorical : list of str, optional
+        Inputs whose values are labels. Columns of pandas' ``category`` type count without being named.
+    log_inputs : list of str, optional
+        Inputs to model on a log scale. Their values and bounds stay in your units.
+    log_outputs : bool, default False
+        Model the natural logarithm of the outputs. Observations and predictions stay in your units.
+    keep_incomplete : bool, default False
+        Keep runs that lack only some outputs.
+
+    Attributes
+    ----------
+    inputs : InputSpace
+        The inputs' names, bounds and categories.
+    index : OutputIndex
+        Where each output lies.
+    outputs : ndarray, shape (n_runs, n_outputs)
+        In your units.
+    sd : ndarray of the same shape, or None
+        In your units.
+    center, scale : ndarray, shape (n_outputs,)
+        What standardises the outputs, or with ``log_outputs`` their logarithms.
+    """
+
+    inputs: InputSpace
+    index: OutputIndex
+    outputs: np.ndarray
+    sd: np.ndarray | None
+    center: np.ndarray
+    scale: np.ndarray
+    log_outputs: bool
+    # The outputs as given, before any was dropped: where they lay, their column names, and which are kept.
+    given_index: OutputIndex
+    given_names: np.ndarray | None
+    kept_outputs: np.ndarray
+    _values: np.ndarray
+    _scale_choice: ScaleChoice
+
+    def __init__(
+        self,
+        design: Any,
+        outputs: Any,
+        *,
+        bounds: Any = None,
+        index: Any = None,
+        sd: Any = None,
+        scale: Any = None,
+        categorical: Iterable[str] = (),
+        log_inputs: Iterable[str] = (),
+        log_outputs: bool = False,
+        keep_incomplete: bool = False,
+    ) -> None:
+        design = read_design(design, bounds, categorical)
+        if has_own_grids(outputs):
+            table, grid = on_common_grid(outputs, index, keep_incomplete=keep_incomplete)
+        else:
+            table = outputs_table(outputs, design.index.name, "the outputs")
+            refuse_transposed(design, table)
+            table, grid = output_grid(table, index)
+        table = pd.DataFrame(to_floats(table, "the outputs"), table.index, table.columns, copy=False)
+        design_rows, output_rows = paired_rows(design, table)
+        runs, columns = present(
+            design.iloc[design_rows], table.to_numpy()[output_rows], keep_incomplete=keep_incomplete
+        )
+        design, cells = design.iloc[design_rows[runs]], np.ix_(output_rows[runs], columns)
+        inputs = input_space(design, bounds, log_inputs)
+        refuse_outside(inputs, design, "the design", "Widen the bounds, or leave the run out.")
+        noise = None if sd is None else run_noise(sd, table, grid, design.index.name)[cells]
+        kept = table.iloc[output_rows[runs], columns]
+        _check_cells(kept, noise, log_outputs=log_outputs)
+        choice = read_scale(scale, table.columns, grid)
+        self._set(
+            given_index=grid,
+            given_names=None if is_unlabelled(table.columns) else np.array([*map(tidy, table.columns)]),
+            kept_outputs=np.flatnonzero(columns),
+            index=grid.take(columns).renumbered(),
+            log_outputs=bool(log_outputs),
+            _scale_choice=choice if isinstance(choice, str) else choice[columns],
+        )
+        self._set_runs(inputs, inputs.to_values(design), table.to_numpy()[cells], noise)
+
+    def _set_runs(
+        self,
+        inputs: InputSpace,
+        values: np.ndarray,
+        outputs: np.ndarray,
+        sd: np.ndarray | None,
+        spare_center: np.ndarray | float = 0.0,
+    ) -> None:
+        """Store the runs and standardise them. ``spare_center`` serves for an output that they all lack."""
+        outputs = np.ascontiguousarray(outputs)
+        sd = None if sd is None else np.where(np.isnan(outputs), 0.0, sd)
+        self._set(inputs=inputs, _values=values, outputs=outputs, sd=sd)
+        modelled = self._modelled()
+        center = center_of(modelled)
+        center = np.where(np.isnan(center), spare_center, center)
+        self._set(center=center, scale=scale_of(modelled, center, self.index.series, self._scale_choice))
+
+    def _with_runs(
+        self, inputs: InputSpace, values: np.ndarray, outputs: np.ndarray, sd: np.ndarray | None
+    ) -> Self:
+        new = object.__new__(type(self))
+        shared = ("given_index", "given_names", "kept_outputs", "index", "log_outputs", "_scale_choice")
+        new._set(**{name: getattr(self, name) for name in shared})
+        new._set_runs(inputs, values, outputs, sd, self.center)
+        return new
+
+    def _modelled(self) -> np.ndarray:
+        return np.log(self.outputs) if self.log_outputs else self.outputs
+
+    @property
+    def design(self) -> pd.DataFrame:
+        """A copy of the kept runs' inputs, in your units."""
+        return self.inputs.from_values(self._values)
+
+    @property
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """The lower and upper bound of each input that is not categorical."""
+        return self.inputs.bounds
+
+    @property
+    def n_runs(self) -> int:
+        """The number of runs kept."""
+        return self.outputs.shape[0]
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of outputs kept for each run."""
+        return self.outputs.shape[1]
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether each run has a single output."""
+        return self.n_outputs == 1
+
+    @cached_property
+    def unit_design(self) -> np.ndarray:
+        """The design in the unit cube, shape (n_runs, p). A categorical input holds its code."""
+        return read_only(self.inputs.values_to_unit(self._values))
+
+    @cached_property
+    def standardised(self) -> np.ndarray:
+        """The outputs, or their logarithms, less ``center`` and over ``scale``."""
+        return read_only((self._modelled() - self.center) / self.scale)
+
+    @cached_property
+    def standardised_sd(self) -> np.ndarray | None:
+        """The noise in ``standardised``, or None. It is 0 where an output is missing."""
+        if self.sd is None:
+            return None
+        return read_only(
+            (np.nan_to_num(self.sd / self.outputs) if self.log_outputs else self.sd) / self.scale
+        )
+
+    def take(self, rows: Any) -> Self:
+        """Return some of the runs, with the same bounds, categories and options.
+
+        Parameters
+        ----------
+        rows : array of int or bool, or slice
+            Positions among the kept runs. The centre and scale are computed afresh from these runs.
+        """
+        rows = np.atleast_1d(np.arange(self.n_runs)[rows])
+        if len(rows) == 0:
+            raise ValueError("No runs were chosen. Choose at least one.")
+        sd = None if self.sd is None else self.sd[rows]
+        return self._with_runs(self.inputs, self._values[rows], self.outputs[rows], sd)
+
+    def join(self, other: "Ensemble") -> Self:
+        """Return these runs followed by another ensemble's, with bounds and categories that cover both.
+
+        Parameters
+        ----------
+        other : Ensemble
+            Runs with the same inputs and outputs, in any order. The result takes its ``scale``,
+            ``log_inputs`` and ``log_outputs`` from this ensemble.
+        """
+        if not isinstance(other, Ensemble):
+            raise TypeError(f"Only an Ensemble can be joined, not a {type(other).__name__}. Make one first.")
+        if (self.sd is None) != (other.sd is None):
+            raise ValueError("Only one of the ensembles has sd. Give it for both, or for neither.")
+        inputs = self.inputs.union(other.inputs)
+        columns = rows_named(self.index, other.index)
+        if columns is None or other.n_outputs != self.n_outputs:
+            raise ValueError(
+                f"The ensembles have different outputs: {self.n_outputs} at {self.index}, and "
+                f"{other.n_outputs} at {other.index}. Give both the same index."
+            )
+        _check_cells(pd.DataFrame(other.outputs), None, log_outputs=self.log_outputs)
+        values = np.vstack([inputs.to_values(self.design), inputs.to_values(other.design)])
+        sd = None if self.sd is None or other.sd is None else np.vstack([self.sd, other.sd[:, columns]])
+        return self._with_runs(inputs, values, np.vstack([self.outputs, other.outputs[:, columns]]), sd)
+
+    def to_record(self) -> Record:
+        """Return the content as a dictionary of plain values and arrays, for storing."""
+        return {
+            "inputs": self.inputs.to_record(),
+            "given_index": self.given_index.to_record(),
+            **{name.lstrip("_"): getattr(self, name) for name in _STORED},
+        }
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        """Rebuild an ensemble exactly from :meth:`to_record`."""
+        new = object.__new__(cls)
+        grid = OutputIndex.from_record(record["given_index"])
+        new._set(
+            inputs=InputSpace.from_record(record["inputs"]),
+            given_index=grid,
+            index=grid.take(record["kept_outputs"]).renumbered(),
+            **{name: copy(record[name.lstrip("_")]) for name in _STORED},
+        )
+        return new
+
+    def __repr__(self) -> str:
+        notes = [", on a log scale"] * self.log_outputs + [", with noise"] * (self.sd is not None)
+        return (
+            f"Ensemble of {counted(self.n_runs, 'run')}, {counted(len(self.inputs.names), 'input')} and "
+            f"{counted(self.n_outputs, 'output')}{''.join(notes)}\n  {self.inputs}\n  {self.index}"
+        )
+
+
+_STORED = (
+    *("_values", "outputs", "sd", "center", "scale"),
+    *("log_outputs", "given_names", "kept_outputs", "_scale_choice"),
+)
+
+
+def _check_cells(outputs: pd.DataFrame, sd: np.ndarray | None, *, log_outputs: bool) -> None:
+    values = outputs.to_numpy()
+    if log_outputs and (values <= 0).any():
+        row, column = np.argwhere(values <= 0)[0]
+        raise ValueError(
+            f"{describe_cell(outputs, row, column, 'the outputs')}, but log_outputs needs positive values. "
+            "Leave that output out, or do without log_outputs."
+        )
+    if sd is not None and (lacking := np.isnan(sd) & ~np.isnan(values)).any():
+        row, column = np.argwhere(lacking)[0]
+        raise ValueError(
+            f"{describe_cell(outputs, row, column, 'the outputs')}, but its sd is missing. Give one, or set "
+            "the output to NaN too."
+        )

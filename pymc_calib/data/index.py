@@ -1,0 +1,186 @@
+"""Where each output lies: its series, and its coordinates within that series."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from pymc_calib.data.frozen import Frozen
+from pymc_calib.data.index_columns import in_columns_of, index_columns
+from pymc_calib.data.interpolation import stencil
+from pymc_calib.data.messages import counted, listed
+from pymc_calib.data.names import safe_names
+from pymc_calib.data.tables import first_appearance
+from pymc_calib.storage.records import Record
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+# The dimensions and variables of results that carry the index.
+_RESULT_NAMES = (
+    *("output", "point", "experiment", "input"),
+    *("mean", "sd", "simulator", "discrepancy", "reality", "observation"),
+)
+
+
+class OutputIndex(Frozen):
+    """A table with a row for each output. Text columns name a series; the others are coordinates.
+
+    Attributes
+    ----------
+    series : ndarray of int, shape (n,)
+        Each entry's series, numbered by first appearance on the simulator's grid.
+    coordinates : ndarray, shape (n, d)
+        Dates and durations count in days, and a coordinate that a series lacks is 0.
+    """
+
+    series: np.ndarray
+    coordinates: np.ndarray
+    _columns: dict[str, np.ndarray]
+
+    def __init__(self, columns: Mapping[str, np.ndarray], series: np.ndarray | None = None) -> None:
+        self._set(_columns={name: np.array(column) for name, column in columns.items()})
+        table = pd.DataFrame(self._columns)
+        self._set(
+            series=first_appearance(table[self._text_names()]) if series is None else np.array(series),
+            coordinates=np.nan_to_num(self._positions()),
+        )
+
+    @classmethod
+    def read(cls, index: Any) -> "OutputIndex":
+        """Return the user's list of numbers, dates or labels, or table of them, as an index."""
+        return index if isinstance(index, OutputIndex) else cls(index_columns(index))
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def coords(self) -> dict[str, np.ndarray]:
+        """Return each column in the user's values, under a name that a result can hold."""
+        names = safe_names(self._columns, _RESULT_NAMES)
+        return {names[name]: column.copy() for name, column in self._columns.items()}
+
+    def labels(self) -> list[str]:
+        """Return a short text for each entry."""
+        return _joined([_as_text(column) for column in self._columns.values()])
+
+    def series_labels(self) -> list[str]:
+        """Return the name of each entry's series, which is empty if the index has no text."""
+        return _joined([self._columns[name].tolist() for name in self._text_names()] or [[""] * len(self)])
+
+    def take(self, rows: Any) -> "OutputIndex":
+        """Return the chosen entries, with their series codes unchanged."""
+        return OutputIndex({name: column[rows] for name, column in self._columns.items()}, self.series[rows])
+
+    def renumbered(self) -> "OutputIndex":
+        """Return the same entries as a grid of their own, whose series codes have no gaps."""
+        return OutputIndex(self._columns)
+
+    def locate(self, index: Any) -> "OutputIndex":
+        """Express another index in this one's columns and series codes."""
+        given = index._columns if isinstance(index, OutputIndex) else index_columns(index)
+        columns = in_columns_of(self._columns, given)
+        both = pd.concat([pd.DataFrame(self._columns), pd.DataFrame(columns)])
+        codes = first_appearance(both[self._text_names()])
+        first_rows = np.unique(codes, return_index=True)[1][codes[len(self) :]]
+        if (unknown := first_rows >= len(self)).any():
+            raise ValueError(
+                f"Unknown series in the index: {listed(dict.fromkeys(OutputIndex(columns).take(unknown).series_labels()))}. "
+                f"Use one of {listed(dict.fromkeys(self.series_labels()), most=50)}."
+            )
+        located = OutputIndex(columns, self.series[first_rows])
+        located._refuse_gaps(np.isnan(self._positions())[first_rows])
+        return located
+
+    def rows_of(self, located: "OutputIndex") -> np.ndarray:
+        """Return the position on this grid of each located entry, or -1 if it is not a grid point."""
+        keys = np.vstack([np.column_stack([index.series, index.coordinates]) for index in (self, located)])
+        codes = first_appearance(pd.DataFrame(keys))
+        rows = np.unique(codes, return_index=True)[1][codes[len(self) :]]
+        return np.where(rows < len(self), rows, -1)
+
+    def interpolation(self, located: "OutputIndex") -> "csr_array":
+        """Return the sparse matrix that interpolates linearly, within each series, to located entries."""
+        matrix, inside = self.interpolation_within(located)
+        if not inside.all():
+            first = self.take(self.series == located.series[~inside][0])
+            ends = first.take(np.lexsort([first.series, *first.coordinates.T])[[0, -1]]).labels()
+            raise ValueError(
+                f"The index has {counted((~inside).sum(), 'point')} beyond the simulator's grid: "
+                f"{listed(located.take(~inside).labels())}. The grid runs from {ends[0]!r} to {ends[1]!r}. "
+                "Check the units, leave those points out, or run the simulator on a wider grid."
+            )
+        return matrix
+
+    def interpolation_within(self, located: "OutputIndex") -> tuple["csr_array", np.ndarray]:
+        """As :meth:`interpolation`, but return a mask of the entries within the grid and raise nothing."""
+        from scipy.sparse import csr_array
+
+        exact = self.rows_of(located)
+        inside = exact >= 0
+        parts = [(np.ones(inside.sum()), np.flatnonzero(inside), exact[inside])]
+        for series in np.unique(located.series[~inside]):
+            rows = np.flatnonzero((located.series == series) & (exact < 0))
+            members = np.flatnonzero(self.series == series)
+            points, weights, inside[rows] = stencil(self.coordinates[members], located.coordinates[rows])
+            parts.append((weights.ravel(), rows.repeat(points.shape[1]), members[points].ravel()))
+        weights, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+        matrix = csr_array((weights, (rows, columns)), shape=(len(located), len(self)))
+        matrix.eliminate_zeros()
+        return matrix, inside
+
+    def check_as_grid(self) -> None:
+        """Refuse an index that cannot be a simulator's grid."""
+        first_rows = np.unique(self.series, return_index=True)[1]
+        self._refuse_gaps(np.isnan(self._positions())[first_rows[self.series]])
+        repeated = self.rows_of(self) != np.arange(len(self))
+        if repeated.any():
+            raise ValueError(
+                f"The outputs' index has duplicate entries: {listed(self.take(repeated).labels())}. Drop the "
+                "repeats, or tell them apart with a text column in index= that names their series."
+            )
+
+    def _refuse_gaps(self, expected: np.ndarray) -> None:
+        wrong = (np.isnan(self._positions()) != expected).any(axis=1)
+        if wrong.any():
+            raise ValueError(
+                f"The index has a missing value at position {listed(np.flatnonzero(wrong))}, or a value "
+                "that the rest of its series lacks. Say where each entry lies, or leave it out."
+            )
+
+    def _text_names(self) -> list[str]:
+        return [name for name, column in self._columns.items() if column.dtype.kind == "U"]
+
+    def _positions(self) -> np.ndarray:
+        numbers = [_as_number(column) for column in self._columns.values() if column.dtype.kind != "U"]
+        return np.column_stack(numbers) if numbers else np.empty((len(next(iter(self._columns.values()))), 0))
+
+    def to_record(self) -> Record:
+        """Return the content as plain values and arrays."""
+        columns = [column.copy() for column in self._columns.values()]
+        return {"names": list(self._columns), "columns": columns, "series": self.series}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        """Invert :meth:`to_record`."""
+        return cls(dict(zip(record["names"], record["columns"], strict=True)), record["series"])
+
+    def __repr__(self) -> str:
+        entries = listed(self.take(slice(3)).labels()) + (", ..." if len(self) > 3 else "")
+        return f"OutputIndex({', '.join(self._columns)}: {entries}; {len(np.unique(self.series))} series)"
+
+
+def _as_number(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind == "M":
+        column = column - np.datetime64("1970-01-01")
+    return column / np.timedelta64(1, "D") if column.dtype.kind == "m" else column.astype(float)
+
+
+def _as_text(column: np.ndarray) -> list[str]:
+    if column.dtype.kind == "f":
+        return ["" if np.isnan(value) else f"{value:.12g}" for value in column.tolist()]
+    return pd.Series(column).astype(str).fillna("").tolist()
+
+
+def _joined(columns: Sequence[Sequence[str]]) -> list[str]:
+    return [", ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]

@@ -1,0 +1,173 @@
+"""Reading the runs' outputs, in any layout, as one table on one grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_calib.data import misreads
+from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.labels import as_coordinate
+from pymc_calib.data.messages import listed
+from pymc_calib.data.names import tidy
+from pymc_calib.data.numbers import parse_number, to_floats
+from pymc_calib.data.tables import as_table, is_unlabelled
+
+
+def outputs_table(outputs: Any, run_dimension: object, what: str) -> pd.DataFrame:
+    """Return a table with a row for each run, whose column labels are the outputs' own index."""
+    if isinstance(outputs, xr.Dataset):
+        return _from_dataset(outputs, run_dimension, what)
+    if isinstance(outputs, xr.DataArray) and outputs.ndim > 1:
+        runs = run_dimension if run_dimension in outputs.dims else outputs.dims[0]
+        ordered = outputs.transpose(runs, ...)
+        columns = header_of(coordinates_of(ordered.isel({runs: 0}, drop=True)))
+        return pd.DataFrame(ordered.to_numpy().reshape(len(ordered), -1), ordered.get_index(runs), columns)
+    return misreads.checked_layout(as_table(outputs, what), what)
+
+
+def coordinates_of(array: xr.DataArray) -> pd.DataFrame:
+    """Return a table with a row for each cell of an array, and the coordinates that say where it lies."""
+    columns: dict[Any, Any] = {}
+    for dimension in array.dims:
+        along = [name for name in array.coords if array[name].dims == (dimension,)]
+        own = array.get_index(dimension)
+        if isinstance(own, pd.MultiIndex):
+            along = list(own.names)
+        elif not along or not is_unlabelled(own) or along == [dimension]:
+            along = [dimension]
+        else:
+            along = [name for name in along if name != dimension]
+        for name in along:
+            columns[name] = array[name].variable.set_dims(dict(array.sizes)).to_numpy().ravel()
+    return pd.DataFrame(columns, index=range(array.size))
+
+
+def header_of(table: pd.DataFrame) -> pd.Index:
+    """Return the rows of a table as pandas labels."""
+    return pd.Index(table.iloc[:, 0]) if table.shape[1] == 1 else pd.MultiIndex.from_frame(table)
+
+
+def _from_dataset(dataset: xr.Dataset, run_dimension: object, what: str) -> pd.DataFrame:
+    """Make a series of each variable."""
+    arrays = list(dataset.data_vars.values())
+    runs = run_dimension if run_dimension in dataset.dims else arrays[0].dims[0]
+    if lacking := [array.name for array in arrays if runs not in array.dims]:
+        raise ValueError(f"In {what}, {listed(lacking)} lacks the runs' dimension {runs!r}. Drop it.")
+    grids = [
+        coordinates_of(array.isel({runs: 0}, drop=True)).assign(series=str(array.name)) for array in arrays
+    ]
+    grid = pd.concat(grids, ignore_index=True)
+    values = [array.transpose(runs, ...).to_numpy().reshape(dataset.sizes[runs], -1) for array in arrays]
+    header = header_of(grid[["series", *grid.columns.drop("series")]])
+    return pd.DataFrame(np.hstack(values), dataset.get_index(runs), header)
+
+
+def output_grid(table: pd.DataFrame, index: Any) -> tuple[pd.DataFrame, OutputIndex]:
+    """Return the outputs' index, and the table with its columns in that order."""
+    header = table.columns
+    if index is None:
+        _refuse_stray_names(table)
+        scalar = len(header) == 1 and is_unlabelled(header)
+        grid = OutputIndex.read(["value"] if scalar else header)
+    else:
+        grid = OutputIndex.read(index)
+        if len(grid) != len(header):
+            raise ValueError(
+                f"The index has {len(grid)} entries, but there are {len(header)} outputs for each run "
+                f"({listed(header, most=3)}). Give one entry for each column of the outputs."
+            )
+    grid = grid.renumbered()
+    grid.check_as_grid()
+    rows = None if index is None or is_unlabelled(header) else rows_named(header, grid)
+    return (table if rows is None else table.iloc[:, np.argsort(rows)]), grid
+
+
+def rows_named(labels: Any, grid: OutputIndex) -> np.ndarray | None:
+    """Return each label's position on a grid, or None unless they all name different points of it."""
+    try:
+        matrix = grid.interpolation(grid.locate(labels))
+    except ValueError:
+        return None
+    nearest = matrix.data > 0.99  # Labels may be printed with fewer digits than the grid has.
+    rows = matrix.indices[nearest]
+    return rows if len(np.unique(rows)) == matrix.shape[0] else None
+
+
+def _refuse_stray_names(table: pd.DataFrame) -> None:
+    """One name among numbers would turn a curve into unrelated series."""
+    header = table.columns
+    if isinstance(header, pd.MultiIndex) or header.dtype.kind != "O":
+        return
+    misreads.refuse_renamed_duplicates(header, "the outputs")
+    stray = [name for name in header if parse_number(tidy(name).replace(",", ".")) is None]
+    if not stray and len(header) > 1:
+        return
+    others = header.drop(stray[:1] if len(stray) == len(header) else stray)
+    if len(others) > len(header) / 2 and as_coordinate(pd.Series(others)) is not None:
+        if stray and as_coordinate(pd.Series(header)) is None:
+            raise ValueError(
+                f"The outputs' columns are named by their place on a grid, except {listed(header.drop(others))}. "
+                "Drop what is not an output, or use pd.read_csv(..., index_col=) for run labels. If all are "
+                "outputs, say where each lies with index=."
+            )
+    first = np.array([parse_number(cell) for cell in table.iloc[:, 0]], dtype=float)
+    if len(header) > 1 and misreads.is_named_as_run_number(header[0], first):
+        raise ValueError(
+            f"The outputs' column {header[0]!r} looks like a run number. Drop it, or use "
+            f"pd.read_csv(..., index_col={header[0]!r}). If it is an output, name the outputs with index=."
+        )
+
+
+def has_own_grids(outputs: Any) -> bool:
+    """Say whether the outputs are a list of runs that each say where their values lie."""
+    runs = [run for run in outputs if run is not None] if isinstance(outputs, list | tuple) else []
+    return bool(runs) and all(_own_grid(run) is not None for run in runs)
+
+
+def _own_grid(run: Any) -> tuple[Any, Any] | None:
+    if isinstance(run, Mapping):
+        run = pd.Series(run)
+    if isinstance(run, xr.DataArray) and run.coords and run.ndim:
+        return coordinates_of(run), run.to_numpy().ravel()
+    if isinstance(run, pd.Series) and not isinstance(run.index, pd.RangeIndex):
+        return run.index, run.to_numpy()
+    if isinstance(run, list | tuple) and len(run) == 2 and not np.isscalar(run[1]) and np.ndim(run[1]) == 1:
+        return run[0], run[1]
+    return None
+
+
+def on_common_grid(runs: Any, index: Any, *, keep_incomplete: bool) -> tuple[pd.DataFrame, OutputIndex]:
+    """Interpolate runs with grids of their own to the index. A run of None has failed."""
+    curves = {row: _own_grid(run) for row, run in enumerate(runs)}
+    first = next(curve for curve in curves.values() if curve is not None)
+    grid = OutputIndex.read(first[0] if index is None else index).renumbered()
+    grid.check_as_grid()
+    values = np.full((len(runs), len(grid)), np.nan)
+    for row, curve in curves.items():
+        if curve is None:
+            continue
+        try:
+            values[row] = _resampled(*curve, grid, exactly=index is None, partly=keep_incomplete)
+        except ValueError as error:
+            raise ValueError(f"Run {row} does not fit the index. {error}") from error
+    return pd.DataFrame(values), grid
+
+
+def _resampled(places: Any, run: Any, grid: OutputIndex, *, exactly: bool, partly: bool) -> np.ndarray:
+    own = OutputIndex.read(places).renumbered()
+    own.check_as_grid()
+    values = to_floats(as_table(run, "its outputs"), "its outputs").ravel()
+    if len(values) != len(own):
+        raise ValueError(f"It has {len(values)} values for {len(own)} points. Give one value for each.")
+    located = own.locate(grid)
+    if exactly and (len(own) != len(grid) or (own.rows_of(located) < 0).any()):
+        raise ValueError(
+            "The runs have grids of their own, so pass index= with the points to interpolate to."
+        )
+    if not partly:
+        return own.interpolation(located) @ values
+    matrix, inside = own.interpolation_within(located)
+    return np.where(inside, matrix @ values, np.nan)

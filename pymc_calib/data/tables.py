@@ -1,0 +1,126 @@
+"""The user's arrays, lists and tables as DataFrames, and the pairing of their rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_calib.data.messages import listed
+
+
+def as_table(data: Any, what: str) -> pd.DataFrame:
+    """Return data as a DataFrame with its own labels, if any. One-dimensional data is one column."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, pd.Series):
+        return data.to_frame()
+    if isinstance(data, pd.MultiIndex):
+        return data.to_frame(index=False)
+    if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(data).to_frame()
+    if isinstance(data, xr.Dataset):
+        return _from_columns({name: data[name] for name in data.data_vars}, what)
+    if isinstance(data, xr.DataArray) and data.ndim in (1, 2):
+        table = data.to_pandas()
+        return as_table(table.rename(data.name) if isinstance(table, pd.Series) else table, what)
+    if isinstance(data, Mapping):
+        return _from_columns(data, what)
+    return _from_array(data, what)
+
+
+def _from_array(data: Any, what: str) -> pd.DataFrame:
+    if (
+        isinstance(data, list | tuple)
+        and len(data)
+        and all(isinstance(row, Mapping | pd.Series) for row in data)
+    ):
+        return pd.DataFrame([dict(row) for row in data])
+    try:
+        array = np.asanyarray(data)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {what} differ in length. Give each the same number of values."
+        ) from error
+    if array.dtype.names:
+        return pd.DataFrame(array)
+    if array.ndim > 2:
+        raise ValueError(
+            f"There are {array.ndim} dimensions in {what}. Reshape it to a table of rows and columns."
+        )
+    if array.ndim == 0 and array.dtype.kind in "OU":
+        raise TypeError(
+            f"Give {what} as a table, array or list, not {data!r}. Read a file with pd.read_csv first."
+        )
+    if array.dtype.kind == "U" and not isinstance(data, np.ndarray):
+        array = np.array(data, dtype=object)  # Keeps numbers that stand beside text.
+    if array.dtype.kind == "S":
+        array = array.astype(str)
+    return pd.DataFrame(np.atleast_1d(array)).infer_objects()
+
+
+def _from_columns(columns: Mapping[Any, Any], what: str) -> pd.DataFrame:
+    """Join named columns, repeating those of one value and pairing labelled ones by their labels."""
+    tables = {
+        name: as_table([column] if pd.api.types.is_scalar(column) else column, f"{name!r} in {what}")
+        for name, column in columns.items()
+    }
+    longest = max(tables.values(), key=len, default=pd.DataFrame())
+    for name, table in tables.items():
+        if table.shape[1] != 1 or len(table) not in (1, len(longest)):
+            raise ValueError(
+                f"In {what}, {name!r} has shape {table.shape}. Give it one value, or {len(longest)} like "
+                "the longest column."
+            )
+    paired = {
+        name: rows_like(table, longest.index, f"{name!r} in {what}", "the other columns").iloc[:, 0]
+        for name, table in tables.items()
+    }
+    return pd.DataFrame({name: column.array for name, column in paired.items()}, index=longest.index)
+
+
+def is_unlabelled(labels: pd.Index) -> bool:
+    """Say whether labels are just the 0, 1, 2, ... that pandas gives when it has none."""
+    return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
+
+
+def rows_like(table: pd.DataFrame, labels: pd.Index, what: str, other: str) -> pd.DataFrame:
+    """Return one row of ``table`` for each of another table's rows. A single row serves for all."""
+    if len(table) == 1:
+        return table.iloc[np.zeros(len(labels), dtype=int)]
+    if len(table) != len(labels):
+        raise ValueError(
+            f"The length of {what} is {len(table)}, but that of {other} is {len(labels)}. Give one entry "
+            "for each."
+        )
+    return table.iloc[pair_rows(table.index, labels, what, other)]
+
+
+def pair_rows(own: pd.Index, labels: pd.Index, what: str, other: str) -> np.ndarray:
+    """Return the positions in ``own`` of the rows that go with ``labels``, which is as long."""
+    in_order = np.arange(len(own))
+    if own.equals(labels):
+        return in_order
+    if is_unlabelled(own) or is_unlabelled(labels):
+        # Row numbers out of order mean that one table was sorted or shuffled, and perhaps not the other.
+        labelled = labels if is_unlabelled(own) else own
+        if labelled.dtype.kind not in "iu" or not labelled.is_unique or labelled.is_monotonic_increasing:
+            return in_order
+    elif own.is_unique and labels.is_unique and (positions := own.get_indexer(labels)).min() >= 0:
+        return positions
+    first = next((row for row in in_order if own[row] != labels[row]), 0)
+    raise ValueError(
+        f"The row labels of {what} ({listed(own[first:], most=3)}) disagree with those of {other} "
+        f"({listed(labels[first:], most=3)}). To pair rows by label, give both the same labels in the same "
+        "order, as .sort_index() does; to pair them by position, use .reset_index(drop=True) on both."
+    )
+
+
+def first_appearance(table: pd.DataFrame) -> np.ndarray:
+    """Number a table's distinct rows in the order in which they first appear."""
+    codes = np.zeros(len(table), dtype=np.intp)
+    for _, column in table.items():
+        column_codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        codes = pd.factorize(codes * len(distinct) + column_codes)[0]
+    return codes
