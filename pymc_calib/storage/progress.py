@@ -15,6 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.table import Table
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BETWEEN_LOG_LINES = 30.0
@@ -49,7 +50,12 @@ class ProgressDisplay:
         self._started = self._last_shown = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._enabled and self._is_live:
+        if self._enabled and self._console.is_jupyter:
+            # rich's own live display needs ipywidgets, and leaves nothing in a saved notebook.
+            from IPython.display import display
+
+            self._notebook_output = display(self._table(), display_id=True)
+        elif self._enabled and self._is_live:
             self._bars.start()
         return self
 
@@ -61,15 +67,27 @@ class ProgressDisplay:
     def update(self, bar: int, completed: int, note: str = "") -> None:
         """Set the count of the bar at position ``bar``, and the short text beside it."""
         self._bars.update(TaskID(bar), completed=completed, note=note)
+        self.tick()
+
+    def tick(self) -> None:
+        """Draw if it is time to. Call it while waiting, to keep the clocks going."""
         pause = _SECONDS_BETWEEN_REDRAWS if self._is_live else _SECONDS_BETWEEN_LOG_LINES
         if self._enabled and time.monotonic() - self._last_shown >= pause:
             self._show()
 
+    def _table(self) -> Table:
+        return self._bars.make_tasks_table(self._bars.tasks)
+
     def _show(self) -> None:
         self._last_shown = time.monotonic()
-        if self._is_live:
+        if self._console.is_jupyter:
+            self._notebook_output.update(self._table())
+        elif self._is_live:
             self._bars.refresh()
-            return
+        else:
+            self._log()
+
+    def _log(self) -> None:
         elapsed = timedelta(seconds=round(self._last_shown - self._started))
         counts = [
             f"{task.description} {task.completed}/{task.total} {task.fields['note']}".rstrip()

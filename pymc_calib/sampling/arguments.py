@@ -1,0 +1,67 @@
+"""Checking the arguments of ``sample``."""
+
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+import pymc as pm
+from pymc.step_methods.arraystep import PopulationArrayStepShared
+from pymc.step_methods.compound import BlockedStep
+
+type RandomSeed = int | Sequence[int] | np.random.Generator | None
+
+
+def checked_model(model: pm.Model | None) -> pm.Model:
+    if model is not None and not isinstance(model, pm.Model):
+        raise TypeError(
+            f"The first argument must be a pm.Model, not {type(model).__name__}. "
+            "Give the others by name, as in sample(model, draws=1000)."
+        )
+    return pm.modelcontext(model)
+
+
+def check_arguments(
+    *, draws: int, tune: int | None, chains: int, cores: int | None, executor: Executor | None
+) -> None:
+    _check_count("draws", draws, least=1)
+    _check_count("chains", chains, least=1)
+    if tune is not None:
+        _check_count("tune", tune, least=0)
+    if cores is not None:
+        _check_count("cores", cores, least=1)
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"`executor` must be a concurrent.futures executor, not {type(executor).__name__}. "
+            "For Dask, pass client.get_executor()."
+        )
+
+
+def check_steps(steps: list[BlockedStep]) -> None:
+    for step in steps:
+        if isinstance(step, PopulationArrayStepShared):
+            raise ValueError(
+                f"{type(step).__name__} couples its chains, and these run independently. "
+                "Use pm.DEMetropolisZ, or pm.sample."
+            )
+
+
+def seed_from(random_seed: RandomSeed) -> int:
+    """Return the one integer from which all of a run's randomness comes."""
+    if isinstance(random_seed, int | np.integer):
+        _check_count("random_seed", random_seed, least=0)
+        return int(random_seed)
+    return int(np.random.default_rng(random_seed).integers(2**63))
+
+
+def available_cores() -> int:
+    """Count the cores that this process may use, which under a scheduler are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _check_count(name: str, value: object, *, least: int) -> None:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise TypeError(f"`{name}` must be a whole number, not {value!r}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {value}.")

@@ -1,0 +1,135 @@
+"""Advancing a chain by a segment: the unit in which draws are made, sent between processes and saved."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+import cloudpickle
+import numpy as np
+from pymc.blocking import PointType, StatsType
+from pymc.step_methods.compound import BlockedStep, CompoundStep
+
+from pymc_calib.sampling.recording import Recorder
+from pymc_calib.sampling.rows import Layout, layout_of, make_rows
+from pymc_calib.sampling.step_state import capture_state, restore_state
+from pymc_calib.storage.records import Record
+
+SECONDS_PER_SEGMENT = 0.25
+
+
+@dataclass(frozen=True)
+class ChainState:
+    """All that decides a chain's future, after ``iteration`` iterations, warm-up included."""
+
+    chain: int
+    iteration: int
+    point: PointType
+    steps: list[Record]
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some consecutive draws of a chain, if it is past warm-up, and then its state or what ended it."""
+
+    chain: int
+    rows: np.ndarray | None = None
+    state: ChainState | None = None
+    error: BaseException | None = None
+
+    def to_bytes(self) -> bytes:
+        """Serialise for another process, with an error's traceback kept as a note."""
+        if self.error is None:
+            return cloudpickle.dumps(self)
+        report = "".join(traceback.format_exception(self.error))
+        try:
+            error = cloudpickle.loads(cloudpickle.dumps(self.error))
+        except Exception:  # Exceptions with constructors of their own often cannot be rebuilt.
+            error = RuntimeError(f"{type(self.error).__name__}: {self.error}")
+        error.add_note(f"In the worker:\n{report}")
+        return cloudpickle.dumps(replace(self, error=error))
+
+
+class ChainRunner:
+    """Advances any chain of one run from any state. Its steps hold one chain at a time."""
+
+    def __init__(
+        self, steps: list[BlockedStep], recorder: Recorder, *, tune: int, draws: int, seed: int
+    ) -> None:
+        self.steps = steps
+        self.tune, self.draws = tune, draws
+        self._recorder, self._seed = recorder, seed
+        self._compound = CompoundStep(steps)
+        self._held: tuple[int, int] | None = None
+
+    def first_state(self, chain: int, point: PointType, rng: np.random.Generator) -> ChainState:
+        """Return the state in which a chain starts."""
+        self._held = None
+        self._compound.reset_tuning()
+        self._compound.setup_chain(rng, self.tune, self.draws)
+        return ChainState(chain, 0, point, [capture_state(step) for step in self.steps])
+
+    def is_finished(self, state: ChainState) -> bool:
+        return state.iteration >= self.tune + self.draws
+
+    def holds(self, state: ChainState) -> bool:
+        """Whether the steps, and so their caches, are already at ``state``."""
+        return self._held == (state.chain, state.iteration)
+
+    def run(self, state: ChainState) -> Iterator[Segment]:
+        """Yield segments until the chain is finished or has failed."""
+        while not self.is_finished(state):
+            segment = self.advance(state, SECONDS_PER_SEGMENT)
+            yield segment
+            if segment.state is None:
+                return
+            state = segment.state
+
+    def advance(self, state: ChainState, seconds: float) -> Segment:
+        """Iterate for about ``seconds``. An error is returned, so that the draws before it are not lost."""
+        draws: list[tuple[list[np.ndarray], StatsType]] = []
+        try:
+            reached = self._iterate(state, time.monotonic() + seconds, draws)
+        except (Exception, KeyboardInterrupt) as error:
+            return Segment(state.chain, self._rows(draws, state.layout), error=error)
+        rows = self._rows(draws, state.layout)
+        return Segment(
+            state.chain, rows, reached if rows is None else replace(reached, layout=layout_of(rows))
+        )
+
+    def _iterate(self, state: ChainState, deadline: float, draws: list) -> ChainState:
+        self._take_up(state)
+        point, iteration = deepcopy(state.point), state.iteration
+        while iteration < self.tune + self.draws:
+            if iteration == self.tune:
+                self._compound.stop_tuning()
+            point, stats = self._compound.step(point)
+            if iteration >= self.tune:
+                observed = self._recorder.observe(point, [self._seed, state.chain, iteration])
+                draws.append((observed, [_copied(reported) for reported in stats]))
+            iteration += 1
+            if time.monotonic() >= deadline:
+                break
+        steps = [capture_state(step) for step in self.steps]
+        self._held = (state.chain, iteration)
+        point = {name: np.array(value) for name, value in point.items()}
+        return replace(state, iteration=iteration, point=point, steps=steps)
+
+    def _take_up(self, state: ChainState) -> None:
+        is_held, self._held = self.holds(state), None
+        if not is_held:
+            for step, step_state in zip(self.steps, state.steps, strict=True):
+                restore_state(step, step_state, tune=self.tune, draws=self.draws)
+
+    def _rows(self, draws: list, layout: Layout | None) -> np.ndarray | None:
+        if not draws:
+            return None
+        values = self._recorder.complete([observed for observed, _ in draws])
+        return make_rows(values, [stats for _, stats in draws], self.steps, layout)
+
+
+def _copied(stats: Record) -> Record:
+    """Detach statistics from arrays that their step goes on changing."""
+    return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in stats.items()}

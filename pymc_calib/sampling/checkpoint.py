@@ -1,0 +1,148 @@
+"""Checkpoints: a folder from which a run goes on exactly, and whose draws can be read at any time.
+
+Each chain has a file of rows that only grows, and a state that is replaced atomically after the rows are on
+disk. The state says how many rows count, so a kill at any moment leaves the last save whole.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.sampling.chain import ChainState
+from pymc_calib.sampling.history import ChainHistory, rows_by_chain
+from pymc_calib.sampling.identity import check_same_run
+from pymc_calib.sampling.result import build_result, common_draws
+from pymc_calib.sampling.rows import row_dtype
+from pymc_calib.storage.files import write_atomically
+from pymc_calib.storage.folders import check_folder
+from pymc_calib.storage.records import Record, pack, unpack
+
+FORMAT = "checkpoint"
+SECONDS_BETWEEN_SAVES = 2.0
+
+# On a slow disk, saves are spaced out to take this share of the time, up to the longest pause.
+_SHARE_OF_TIME = 0.02
+_LONGEST_PAUSE = 60.0
+_RUN_FILE = "run.npz"
+_MODEL_FILE = "model.npz"
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> xr.DataTree:
+    """Read the draws that a running, killed or finished job has saved.
+
+    Parameters
+    ----------
+    path
+        The folder that was given to :func:`sample` as ``checkpoint``. It is not changed.
+
+    Returns
+    -------
+    xarray.DataTree
+        The groups that :func:`sample` returns. Chains of unequal length are cut to one length, and the
+        shortest are left out if that keeps more draws. While all are in warm-up, ``posterior`` is empty.
+    """
+    folder = Path(path).expanduser()
+    check_folder(folder, FORMAT)
+    run = saved_run(folder)
+    if run is None:
+        raise ValueError(f"Nothing has been saved in {folder} yet. A run first saves after a few seconds.")
+    histories = [
+        saved for chain in range(run["chains"]) if (saved := _read_chain(folder, chain, run["tune"]))
+    ]
+    rows = rows_by_chain(histories, sys.maxsize)
+    description = _read_record(folder / _MODEL_FILE)
+    return build_result(description, common_draws(rows), {"tuning_steps": run["tune"]})
+
+
+def saved_run(folder: Path) -> Record | None:
+    """Return the identity of the run whose work a checkpoint holds, or None if it holds no work."""
+    if not any(folder.glob("chain_*.npz")):
+        return None
+    return _read_record(folder / _RUN_FILE)
+
+
+class Checkpoint:
+    """Loads and saves one run's chains, in a folder that the caller has claimed."""
+
+    def __init__(self, folder: Path, identity: Record, description: Record) -> None:
+        self._folder, self._tune = folder, identity["tune"]
+        if (saved := saved_run(folder)) is None:
+            write_atomically(folder / _MODEL_FILE, pack(description))
+            write_atomically(folder / _RUN_FILE, pack(identity))
+        else:
+            check_same_run(saved, identity, folder)
+        self._saved_iterations = [0] * identity["chains"]
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+
+    def load(self, chain: int) -> ChainHistory | None:
+        """Return what was saved of a chain, if anything."""
+        history = _read_chain(self._folder, chain, self._tune)
+        if history is not None:
+            self._saved_iterations[chain] = history.state.iteration
+        return history
+
+    def save_if_due(self, histories: list[ChainHistory]) -> None:
+        if time.monotonic() >= self._next_save:
+            self.save(histories)
+
+    def save(self, histories: list[ChainHistory]) -> None:
+        started = time.monotonic()
+        for history in histories:
+            if history.state.iteration > self._saved_iterations[history.state.chain]:
+                self._save_chain(history)
+        pause = min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE)
+        self._next_save = time.monotonic() + max(pause, SECONDS_BETWEEN_SAVES)
+
+    def _save_chain(self, history: ChainHistory) -> None:
+        state = history.state
+        state_file, rows_file = _chain_files(self._folder, state.chain)
+        n_saved = max(0, self._saved_iterations[state.chain] - self._tune)
+        if (rows := history.rows(n_saved, state.iteration - self._tune)) is not None:
+            _write_at(rows_file, n_saved * rows.itemsize, rows.tobytes())
+        write_atomically(state_file, pack(vars(state)))
+        self._saved_iterations[state.chain] = state.iteration
+
+
+def _write_at(path: Path, offset: int, content: bytes) -> None:
+    """Write over whatever an unfinished save left at ``offset``."""
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _chain_files(folder: Path, chain: int) -> tuple[Path, Path]:
+    return folder / f"chain_{chain}.npz", folder / f"chain_{chain}.rows"
+
+
+def _read_chain(folder: Path, chain: int, tune: int) -> ChainHistory | None:
+    state_file, rows_file = _chain_files(folder, chain)
+    if not state_file.exists():
+        return None
+    state = ChainState(**_read_record(state_file))
+    if state.layout is None:
+        return ChainHistory(state)
+    dtype, n_draws = row_dtype(state.layout), state.iteration - tune
+    if not rows_file.exists() or rows_file.stat().st_size < n_draws * dtype.itemsize:
+        raise _damaged(rows_file)
+    return ChainHistory(state, np.fromfile(rows_file, dtype, n_draws))
+
+
+def _read_record(file: Path) -> Record:
+    try:
+        return unpack(file.read_bytes())
+    except (FileNotFoundError, EOFError, ValueError, BadZipFile) as error:
+        raise _damaged(file) from error
+
+
+def _damaged(file: Path) -> ValueError:
+    return ValueError(
+        f"{file} is missing or damaged. Copy the whole checkpoint folder again, or start in a new folder."
+    )

@@ -1,0 +1,76 @@
+"""Gathering the chains' segments as they arrive, through failures and Ctrl-C."""
+
+import time
+from contextlib import closing
+
+from pymc_calib.sampling.chain import Segment
+from pymc_calib.sampling.checkpoint import Checkpoint
+from pymc_calib.sampling.history import ChainHistory
+from pymc_calib.sampling.workers import SegmentStream
+from pymc_calib.storage.progress import ProgressDisplay
+
+# After one chain fails, the others have this long to hand in the work that they hold.
+SECONDS_OF_GRACE = 3.0
+
+
+class Collector:
+    """Adds segments to the chains' histories, saves them, shows progress, and notes what stopped the run."""
+
+    def __init__(
+        self, histories: list[ChainHistory], checkpoint: Checkpoint | None, *, tune: int, draws: int
+    ) -> None:
+        self.error: BaseException | None = None
+        self.interrupted = False
+        self._histories, self._checkpoint = histories, checkpoint
+        self._tune, self._total = tune, tune + draws
+        self._stop_at = float("inf")
+
+    def collect(self, stream: SegmentStream, *, progressbar: bool) -> None:
+        """Use up the stream. Whatever ends it, its workers are stopped and their work is saved."""
+        labels = [f"chain {history.state.chain}" for history in self._histories]
+        completed = [min(history.state.iteration, self._total) for history in self._histories]
+        try:
+            with (
+                ProgressDisplay(labels, self._total, completed=completed, enabled=progressbar) as display,
+                closing(stream),
+            ):
+                self._follow(stream, display)
+        except (Exception, KeyboardInterrupt) as error:
+            self._note(error)
+        if self._checkpoint is not None:
+            try:
+                self._checkpoint.save(self._histories)
+            except OSError as error:
+                self._note(error)
+
+    def _follow(self, stream: SegmentStream, display: ProgressDisplay) -> None:
+        for segment in stream:
+            if segment is not None:
+                self._add(segment, display)
+            if self.interrupted or time.monotonic() >= self._stop_at:
+                return
+            if self._checkpoint is not None:
+                self._checkpoint.save_if_due(self._histories)
+            display.tick()
+
+    def _add(self, segment: Segment, display: ProgressDisplay) -> None:
+        history = self._histories[segment.chain]
+        history.add(segment)
+        note = "tuning" if history.state.iteration < self._tune else ""
+        if segment.error is not None:
+            segment.error.add_note(f"This stopped chain {segment.chain}.")
+            self._note(segment.error)
+            note = "stopped"
+        display.update(segment.chain, history.state.iteration, note)
+
+    def _note(self, error: BaseException) -> None:
+        if _is_interrupt(error):
+            self.interrupted = True
+        elif self.error is None:
+            self.error = error
+            self._stop_at = time.monotonic() + SECONDS_OF_GRACE
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Whether Ctrl-C caused ``error``. Inside compiled code it surfaces as a SystemError."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__cause__))

@@ -1,0 +1,87 @@
+"""Running chains on a ``concurrent.futures`` executor.
+
+Each task advances one chain by one segment, from a state that it is handed. So any worker can take any
+task, a task that is lost with its worker can be repeated, and workers need no shared file system.
+"""
+
+import threading
+import uuid
+from collections import deque
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
+
+import cloudpickle
+
+from pymc_calib.sampling.blas import one_blas_thread
+from pymc_calib.sampling.chain import ChainRunner, ChainState, Segment
+from pymc_calib.sampling.workers import SECONDS_TO_WAIT, SegmentStream
+
+SECONDS_PER_TASK = 2.0
+
+# In a worker: the runners that earlier tasks unpickled and no task is using, each with its run's key.
+_idle_runners: list[tuple[str, ChainRunner]] = []
+_idle_lock = threading.Lock()
+
+
+def run_on_executor(
+    runner: ChainRunner, states: list[ChainState], executor: Executor, at_once: int
+) -> SegmentStream:
+    """Run the chains, ``at_once`` of them at a time. The executor is left running."""
+    run_key, pickled_runner = uuid.uuid4().hex, cloudpickle.dumps(runner)
+    waiting = deque(states)
+    tasks: dict[Future, ChainState] = {}
+
+    def submit(state: ChainState, payload: bytes | None) -> None:
+        tasks[executor.submit(advance_chain, run_key, payload, state, SECONDS_PER_TASK)] = state
+
+    try:
+        while waiting or tasks:
+            while waiting and len(tasks) < at_once:
+                submit(waiting.popleft(), None)
+            for task in wait(tasks, SECONDS_TO_WAIT, FIRST_COMPLETED).done:
+                state = tasks.pop(task)
+                segment = _outcome(task, state.chain)
+                if segment is None:
+                    submit(state, pickled_runner)
+                    continue
+                if segment.state is not None and not runner.is_finished(segment.state):
+                    waiting.appendleft(segment.state)
+                yield segment
+            yield None
+    finally:
+        for task in tasks:
+            task.cancel()
+        with _idle_lock:
+            _idle_runners[:] = [entry for entry in _idle_runners if entry[0] != run_key]
+
+
+def _outcome(task: Future, chain: int) -> Segment | None:
+    try:
+        result = task.result()
+    except (Exception, CancelledError) as error:
+        return Segment(chain, error=error)
+    return None if result is None else cloudpickle.loads(result)
+
+
+def advance_chain(run_key: str, payload: bytes | None, state: ChainState, seconds: float) -> bytes | None:
+    """Return the next segment, or None to ask for the pickled runner, which is too large to send each time."""
+    runner = _take_runner(run_key, payload, state)
+    if runner is None:
+        return None
+    with one_blas_thread():
+        segment = runner.advance(state, seconds)
+    with _idle_lock:
+        _idle_runners.append((run_key, runner))
+    return segment.to_bytes()
+
+
+def _take_runner(run_key: str, payload: bytes | None, state: ChainState) -> ChainRunner | None:
+    with _idle_lock:
+        ours = [entry for entry in _idle_runners if entry[0] == run_key]
+        if ours:
+            entry = max(ours, key=lambda entry: entry[1].holds(state))
+            _idle_runners.remove(entry)
+            return entry[1]
+        if payload is None:
+            return None
+        _idle_runners.clear()  # Frees the caches of earlier runs.
+        return cloudpickle.loads(payload)  # This compiles, which PyTensor cannot do in two threads at once.

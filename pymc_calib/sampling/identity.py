@@ -1,0 +1,97 @@
+"""What makes two runs the same run, so that a checkpoint is never continued with another model."""
+
+from pathlib import Path
+from typing import Any
+
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import applys_between
+
+from pymc_calib.sampling.fingerprints import GraphHasher, fingerprint
+from pymc_calib.storage.records import Record
+
+_SHOWN_ARGUMENTS = ("random_seed", "chains", "tune", "steps")
+_NOT_SETTINGS = {"model", "rng", "initial_point"}
+_MOST_DIFFERENCES_SHOWN = 8
+
+
+def run_identity(
+    model: pm.Model, steps: list[BlockedStep], initvals: list[dict[str, Any]], *, seed: int, tune: int
+) -> Record:
+    """Return a run's arguments, and a hash of each part of its model under a label that users recognise."""
+    parts = _model_parts(model) | _data_outside_the_graph(model) | _step_settings(steps)
+    if any(initvals):
+        parts["initvals"] = fingerprint(initvals)
+    return {
+        "random_seed": seed,
+        "chains": len(initvals),
+        "tune": tune,
+        "steps": [f"{type(step).__name__}({', '.join(value.name for value in step.vars)})" for step in steps],
+        "parts": parts,
+    }
+
+
+def check_same_run(saved: Record, current: Record, folder: Path) -> None:
+    """Raise an error that names the differences between two identities, if there are any."""
+    differences = [
+        f"{name} (saved with {saved[name]}, now {current[name]})"
+        for name in _SHOWN_ARGUMENTS
+        if saved[name] != current[name]
+    ]
+    labels = saved["parts"] | current["parts"]
+    differences += [label for label in labels if saved["parts"].get(label) != current["parts"].get(label)]
+    if differences:
+        more = len(differences) - _MOST_DIFFERENCES_SHOWN
+        listed = "; ".join(differences[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+        raise ValueError(
+            f"The checkpoint in {folder} belongs to another run. What differs: {listed}. It was left as it "
+            "was. Repeat the original call to continue it, or choose another folder."
+        )
+
+
+def _model_parts(model: pm.Model) -> dict[str, str]:
+    hasher = GraphHasher(named=model.named_vars.values())
+    parts = {}
+    for rv in model.free_RVs:
+        parts[f"the prior of {rv.name!r}"] = hasher.definition(rv, *_untransformed(model, rv))
+    for rv in model.observed_RVs:
+        parts[f"the observed data {rv.name!r}"] = hasher.definition(model.rvs_to_values[rv])
+        parts[f"the likelihood of {rv.name!r}"] = hasher.definition(rv)
+    for kind, variables in [
+        ("data", model.data_vars),
+        ("Potential", model.potentials),
+        ("Deterministic", model.deterministics),
+    ]:
+        parts |= {f"the {kind} {variable.name!r}": hasher.definition(variable) for variable in variables}
+    for dim, labels in model.coords.items():
+        parts[f"the coordinates of {dim!r}"] = fingerprint([str(label) for label in labels or ()])
+    return parts
+
+
+def _untransformed(model: pm.Model, rv: Variable) -> list[Variable]:
+    """Return the graph of a variable's transform, whose bounds can be narrower than its distribution's."""
+    transform = model.rvs_to_transforms[rv]
+    return [] if transform is None else [transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)]
+
+
+def _data_outside_the_graph(model: pm.Model) -> dict[str, str]:
+    hashes: dict[str, list[str]] = {}
+    for node in applys_between([], list(model.named_vars.values())):
+        for label, digest in getattr(node.op, "fingerprint", dict)().items():
+            hashes.setdefault(label, []).append(digest)
+    return {label: fingerprint(sorted(digests)) for label, digests in hashes.items()}
+
+
+def _step_settings(steps: list[BlockedStep]) -> dict[str, str]:
+    parts = {}
+    for step in steps:
+        if hasattr(step, "settings"):
+            settings = step.settings()
+        else:
+            (_, *positional), keywords = step.__getnewargs_ex__()
+            settings = {f"argument {2 + count}": value for count, value in enumerate(positional)} | keywords
+        owner = f"{type(step).__name__} for {step.vars[0].name!r}"
+        for name in sorted(settings.keys() - _NOT_SETTINGS):
+            parts[f"the setting {name!r} of {owner}"] = fingerprint(settings[name])
+    return parts

@@ -1,0 +1,198 @@
+"""Sampling a model: the public entry to the chain loop."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.sampling.mcmc import get_default_tune_steps
+from pymc.step_methods.compound import BlockedStep, CompoundStep
+
+from pymc_calib.sampling.arguments import (
+    RandomSeed,
+    available_cores,
+    check_arguments,
+    check_steps,
+    checked_model,
+    seed_from,
+)
+from pymc_calib.sampling.blas import one_blas_thread
+from pymc_calib.sampling.chain import ChainRunner
+from pymc_calib.sampling.checkpoint import FORMAT, Checkpoint, saved_run
+from pymc_calib.sampling.collection import Collector
+from pymc_calib.sampling.convergence import convergence_findings
+from pymc_calib.sampling.executors import run_on_executor
+from pymc_calib.sampling.history import ChainHistory, rows_by_chain
+from pymc_calib.sampling.identity import run_identity
+from pymc_calib.sampling.recording import Recorder
+from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
+from pymc_calib.sampling.starts import StartValues, initvals_by_chain, starting_points
+from pymc_calib.sampling.workers import SegmentStream, run_in_process, run_in_workers
+from pymc_calib.steps.selection import Step, default_steps
+from pymc_calib.storage.folders import claim_folder
+
+
+def sample(
+    model: pm.Model | None = None,
+    *,
+    draws: int = 1000,
+    tune: int | None = None,
+    chains: int = 4,
+    cores: int | None = None,
+    step: Step | Sequence[Step] | None = None,
+    initvals: StartValues | Sequence[StartValues | None] | None = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
+) -> xr.DataTree:
+    """Draw from a model's posterior, with the fastest steps that are valid for it.
+
+    Parameters
+    ----------
+    model
+        Any PyMC model; by default that of the enclosing ``with`` block.
+    draws
+        Draws kept from each chain. A longer run starts with the draws of a shorter one.
+    tune
+        Warm-up iterations of each chain, which are discarded. By default, what the steps ask for.
+    chains
+        Number of independent chains.
+    cores
+        Most chains that run at once, each with one BLAS thread; by default one for each available core,
+        or all of them on an ``executor``. With 1 and no ``executor``, no process is started.
+    step
+        A step method or a list of them, ours or PyMC's. Variables that they leave out get default steps.
+    initvals
+        Starting values by variable name, in the variables' own units; or a list with one mapping per chain.
+    random_seed
+        Fixes the draws, whatever ``cores`` and ``executor`` are. With None, a ``checkpoint`` keeps its seed.
+    progressbar
+        Whether to show progress, on stderr.
+    checkpoint
+        A folder to save to every few seconds. The same call goes on from the last save, and gives the draws
+        of an unbroken run; a larger ``draws`` extends it. The checkpoint of another run is refused.
+    executor
+        A ``concurrent.futures`` executor to run the chains on, such as Dask's ``client.get_executor()``.
+
+    Returns
+    -------
+    xarray.DataTree
+        The groups ``posterior``, ``sample_stats``, ``constant_data`` and ``observed_data``, as from
+        ``pm.sample``. After Ctrl-C, the draws so far.
+
+    Warns
+    -----
+    UserWarning
+        If the chains have not converged, or were interrupted.
+
+    Notes
+    -----
+    An error in a chain stops the run and is raised here, with the draws so far as its attribute ``idata``.
+    """
+    model = checked_model(model)
+    check_arguments(draws=draws, tune=tune, chains=chains, cores=cores, executor=executor)
+    starts = initvals_by_chain(model, initvals, chains)
+    description = describe_model(model)
+    claim = nullcontext() if checkpoint is None else claim_folder(checkpoint, FORMAT)
+    with claim as folder, one_blas_thread():
+        seed = _seed(random_seed, folder)
+        steps = default_steps(model, given=step)
+        check_steps(steps)
+        tune = int(get_default_tune_steps(CompoundStep(steps), tune)) if steps else 0
+        store = folder and Checkpoint(
+            folder, run_identity(model, steps, starts, seed=seed, tune=tune), description
+        )
+        runner = ChainRunner(steps, Recorder(model), tune=tune, draws=draws, seed=seed)
+        with _left_as_found(steps):
+            histories = _histories(model, runner, starts, seed, store)
+            collector = Collector(histories, store, tune=tune, draws=draws)
+            started = time.monotonic()
+            collector.collect(_stream(runner, histories, cores, executor), progressbar=progressbar)
+    rows = common_draws(rows_by_chain(histories, draws))
+    idata = build_result(
+        description, rows, {"sampling_time": time.monotonic() - started, "tuning_steps": tune}
+    )
+    if collector.error is not None:
+        raise _with_draws(collector.error, idata, folder)
+    for message in [_interruption(idata, folder)] if collector.interrupted else _findings(idata, steps, rows):
+        warnings.warn(message, stacklevel=2)
+    return idata
+
+
+def _seed(random_seed: RandomSeed, folder: Path | None) -> int:
+    saved = saved_run(folder) if folder and random_seed is None else None
+    return saved["random_seed"] if saved else seed_from(random_seed)
+
+
+@contextmanager
+def _left_as_found(steps: list[BlockedStep]) -> Iterator[None]:
+    """Undo the tuning of the user's steps afterwards, so that they can serve the same call again."""
+    states = [step.sampling_state for step in steps]
+    try:
+        yield
+    finally:
+        for step, state in zip(steps, states, strict=True):
+            step.sampling_state = state
+
+
+def _histories(
+    model: pm.Model, runner: ChainRunner, initvals: list[dict[str, Any]], seed: int, store: Checkpoint | None
+) -> list[ChainHistory]:
+    """Return each chain as it was saved, or else at its start."""
+    saved = [store.load(chain) if store else None for chain in range(len(initvals))]
+    if all(saved):
+        return [history for history in saved if history]
+    rngs = np.random.default_rng(seed).spawn(len(initvals))
+    points = starting_points(model, runner.steps, initvals, rngs)
+    return [
+        history or ChainHistory(runner.first_state(chain, points[chain], rngs[chain]))
+        for chain, history in enumerate(saved)
+    ]
+
+
+def _stream(
+    runner: ChainRunner, histories: list[ChainHistory], cores: int | None, executor: Executor | None
+) -> SegmentStream:
+    states = [history.state for history in histories if not runner.is_finished(history.state)]
+    if executor is not None:
+        return run_on_executor(runner, states, executor, cores or len(states))
+    cores = min(cores or available_cores(), len(states))
+    if cores > 1 and runner.steps:
+        return run_in_workers(runner, states, cores)
+    return run_in_process(runner, states)
+
+
+def _with_draws(error: Any, idata: xr.DataTree, folder: Path | None) -> BaseException:
+    error.idata = idata
+    error.add_note(f"The draws so far are in this exception's attribute `idata`.{_how_to_go_on(folder)}")
+    return error
+
+
+def _interruption(idata: xr.DataTree, folder: Path | None) -> str:
+    sizes = idata["posterior"].sizes
+    kept = f"{sizes['draw']} draws from each of {sizes['chain']} chains" if sizes["draw"] else "no draws"
+    return (
+        f"Sampling was interrupted: the result has {kept}, unchecked for convergence.{_how_to_go_on(folder)}"
+    )
+
+
+def _how_to_go_on(folder: Path | None) -> str:
+    return f" The same call goes on from the last save in {folder}." if folder else ""
+
+
+def _findings(idata: xr.DataTree, steps: list[BlockedStep], rows: dict[int, np.ndarray]) -> list[str]:
+    reviews = [
+        message
+        for position, stats in statistics_by_step(rows).items()
+        if hasattr(steps[position], "review")
+        for message in steps[position].review(stats)
+    ]
+    return list(dict.fromkeys(reviews)) + convergence_findings(idata)

@@ -1,0 +1,107 @@
+"""Where the chains start."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.blocking import PointType
+from pymc.initial_point import make_initial_point_fns_per_chain
+from pymc.step_methods.compound import BlockedStep
+from pymc.step_methods.hmc.base_hmc import BaseHMC
+
+from pymc_calib.steps.base import ChainStep
+
+type StartValues = Mapping[Any, Any]
+
+
+def initvals_by_chain(
+    model: pm.Model, initvals: StartValues | Sequence[StartValues | None] | None, chains: int
+) -> list[dict[str, Any]]:
+    """Return each chain's starting values, checked, under the variables' names."""
+    given = [initvals] * chains if initvals is None or isinstance(initvals, Mapping) else list(initvals)
+    if len(given) != chains:
+        raise ValueError(f"`initvals` has {len(given)} entries for {chains} chains. Give one, or one each.")
+    named = [{getattr(key, "name", key): value for key, value in (each or {}).items()} for each in given]
+    known = {variable.name for variable in model.free_RVs + model.value_vars}
+    if unknown := {name for each in named for name in each} - known:
+        raise ValueError(
+            f"`initvals` names {sorted(unknown)}, but the model's free variables are "
+            f"{[variable.name for variable in model.free_RVs]}."
+        )
+    return named
+
+
+def starting_points(
+    model: pm.Model,
+    steps: list[BlockedStep],
+    initvals: list[dict[str, Any]],
+    rngs: list[np.random.Generator],
+) -> list[PointType]:
+    """Return a point for each chain, or raise an error that names the variable that has no density there."""
+    if not steps:
+        return [{} for _ in rngs]
+    overrides = initvals if any(initvals) else None
+    makers = make_initial_point_fns_per_chain(model=model, overrides=overrides, chains=len(rngs))
+    points = [
+        {name: np.array(value) for name, value in make(int(rng.integers(2**30))).items()}
+        for make, rng in zip(makers, rngs, strict=True)
+    ]
+    for chain, point in enumerate(points):
+        outside = [rv.name for rv in model.free_RVs if not np.isfinite(point[_value_name(model, rv)]).all()]
+        _refuse_start(chain, outside)
+    if all(isinstance(step, ChainStep) for step in steps):  # Ours check their own start.
+        return points
+    find_faults = _fault_finder(model)
+    for chain, point in enumerate(points):
+        moved = _jittered(point, _to_jitter(model, steps, initvals[chain]), rngs[chain])
+        if moved and not find_faults(point | moved):
+            point.update(moved)
+        else:
+            _refuse_start(chain, find_faults(point))
+    return points
+
+
+def _value_name(model: pm.Model, variable: Any) -> str:
+    return model.rvs_to_values[variable].name
+
+
+def _fault_finder(model: pm.Model) -> Callable[[PointType], list[str]]:
+    """Return a function that names the terms of the log density that are not finite at a point."""
+    terms = model.basic_RVs + model.potentials
+    evaluate = model.compile_fn(
+        model.logp(terms, sum=False), inputs=model.value_vars, mode="FAST_COMPILE", on_unused_input="ignore"
+    )
+
+    def find_faults(point: PointType) -> list[str]:
+        with np.errstate(all="ignore"):
+            densities = evaluate(point)
+        return [term.name for term, logp in zip(terms, densities, strict=True) if not np.isfinite(logp).all()]
+
+    return find_faults
+
+
+def _to_jitter(model: pm.Model, steps: list[BlockedStep], initvals: dict[str, Any]) -> list[str]:
+    """Name the variables that PyMC's gradient steps move: they stick at a start where the gradient is zero."""
+    return [
+        value.name
+        for step in steps
+        if isinstance(step, BaseHMC)
+        for value in step.vars
+        if initvals.keys().isdisjoint({value.name, model.values_to_rvs[value].name})
+    ]
+
+
+def _jittered(point: PointType, names: list[str], rng: np.random.Generator) -> PointType:
+    return {
+        name: np.asarray(point[name] + rng.uniform(-1, 1, point[name].shape), point[name].dtype)
+        for name in names
+    }
+
+
+def _refuse_start(chain: int, names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"Chain {chain} starts where {', '.join(map(repr, names))} has no finite density. Give `initvals` "
+            "strictly inside the priors' bounds, and check that the model can produce the observed values."
+        )

@@ -1,0 +1,54 @@
+"""Choosing the fastest valid steps for a model."""
+
+from collections.abc import Sequence
+
+import pymc as pm
+from pymc.sampling.mcmc import assign_step_methods, instantiate_steppers
+from pymc.step_methods.compound import BlockedStep, CompoundStep, flatten_steps
+from pytensor.graph.basic import Variable
+
+from pymc_calib.simulators.simulator import simulators_behind
+from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
+
+type Step = BlockedStep | CompoundStep
+
+
+def default_steps(model: pm.Model, *, given: Step | Sequence[Step] | None = None) -> list[BlockedStep]:
+    """Return the steps ``given``, flattened, then steps for the free variables that they leave out."""
+    steps = _checked(given, model)
+    covered = {variable for step in steps for variable in step.vars}
+    remaining = [variable for variable in model.value_vars if variable not in covered]
+    if not remaining:
+        return steps
+    return steps + (_our_steps(model, remaining) or _pymc_steps(model, steps))
+
+
+def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[BlockedStep]:
+    steps = []
+    for step in [] if given is None else given if isinstance(given, Sequence) else [given]:
+        if not isinstance(step, BlockedStep | CompoundStep):
+            raise TypeError(
+                f"`step` takes step objects, such as pmc.OneAtATimeMetropolis(model=model), not {step!r}."
+            )
+        steps += flatten_steps(step)
+    for step in steps:
+        if strangers := [variable.name for variable in step.vars if variable not in model.value_vars]:
+            raise ValueError(
+                f"{type(step).__name__} was built for another model (its variables: {', '.join(strangers)}). "
+                "Build the step with `model=` set to the model that you sample."
+            )
+    return steps
+
+
+def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
+    simulators = simulators_behind([*model.basic_RVs, *model.potentials])
+    # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
+    if any(simulator.jacobian is None for simulator in simulators):
+        return [OneAtATimeMetropolis(variables, model=model)]
+    return []
+
+
+def _pymc_steps(model: pm.Model, given: list[BlockedStep]) -> list[BlockedStep]:
+    _, selected = assign_step_methods(model, given)
+    built = instantiate_steppers(model, [], selected)
+    return flatten_steps(CompoundStep(built) if isinstance(built, list) else built)
