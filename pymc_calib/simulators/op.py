@@ -46,7 +46,8 @@ class BlackBoxOp(Op):
         return False
 
     def prepare_node(self, node: Apply, storage_map: Any, compute_map: Any, impl: str | None) -> None:
-        self.simulator._forget()
+        # Each compilation starts afresh, since the function may read data that has changed.
+        self.simulator._recent.clear()
 
     def fingerprint(self) -> dict[str, str]:
         # The function's code is left out, so that a run which it stopped can be resumed once it is mended.
@@ -90,7 +91,7 @@ _CACHE_VERSION = 1  # Raise this after any change to `call_from_numba`.
 
 @register_funcify_and_cache_key(BlackBoxOp)
 def _funcify(op: BlackBoxOp, node: Apply, **kwargs: Any) -> tuple[Callable, str]:
-    op.simulator._forget()
+    op.simulator._recent.clear()
     number = _number_of(op)
     output_type = numba.types.Array(numba.float64, node.outputs[0].ndim, "C")
 

@@ -1,17 +1,19 @@
 """An external program as a function of its inputs."""
 
+import copy
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_calib.simulators.calls import MismatchError, SetupError, check_timeout
+from pymc_calib.simulators.calls import Caller, MismatchError, SetupError, check_timeout
 from pymc_calib.simulators.processes import describe_exit, process_group
 from pymc_calib.simulators.templates import fill, names_in
 
@@ -101,6 +103,11 @@ class Program:
                 self._execute([fill(word, values) for word in self._command], folder, out, errors)
                 return self._read_output(stdout if self._output is None else folder / self._output, errors)
 
+    def _description(self) -> list:
+        """Return what decides the outputs, as far as we can see, without the folders of paths."""
+        words = [Path(word).name if os.path.isabs(word) else word for word in self._command]
+        return [words, list(self._templates.values()), self._environment]
+
     def _values(self, theta: ArrayLike, rng: np.random.Generator | None) -> dict[str, Any]:
         entries = np.array(theta, dtype=object).ravel().tolist()
         if len(entries) != len(self.inputs):
@@ -159,6 +166,15 @@ class Program:
             ) from error
 
 
+def with_time_limit(caller: Caller, timeout: float) -> Caller:
+    """Return a caller with this limit. A program keeps it itself, and so can still show its stderr."""
+    if not isinstance(caller.function, Program):
+        return replace(caller, timeout=timeout)
+    program = copy.copy(caller.function)
+    program._timeout = timeout
+    return replace(caller, function=program)
+
+
 def _read_numbers(path: Path) -> np.ndarray:
     if not path.read_bytes().strip():
         raise ValueError("it is empty")
@@ -168,6 +184,8 @@ def _read_numbers(path: Path) -> np.ndarray:
 def _as_command(command: Sequence[FilePath]) -> list[str]:
     if not command:
         raise ValueError("command is empty. Its first entry is the program to run.")
+    if strays := [word for word in command if not isinstance(word, str | os.PathLike)]:
+        raise TypeError(f"Each entry of command must be text or a path, not {strays[0]!r}. Put it in quotes.")
     words = [word if isinstance(word, str) else str(Path(word).absolute()) for word in command]
     if os.sep in words[0]:
         words[0] = str(Path(words[0]).expanduser().absolute())

@@ -1,6 +1,5 @@
 """A bounded memory of a deterministic simulator's latest outputs."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -22,7 +21,7 @@ class RecentOutputs:
         self._output_size = output_size
         self._capacity = int(np.clip(_BUDGET_BYTES // (8 * output_size), _FEWEST_OUTPUTS, _MOST_OUTPUTS))
         self._outputs: OrderedDict[bytes, np.ndarray] = OrderedDict()
-        self._lock = threading.Lock()
+        self._latest: dict[bytes, np.ndarray] = {}
 
     def __reduce__(self) -> tuple:
         return RecentOutputs, (self._output_size,)
@@ -47,14 +46,18 @@ class RecentOutputs:
         self._keep(known)
         return np.array([known[key] for key in keys])
 
+    def latest_has_nan(self) -> bool:
+        """Whether the latest recall met a failure."""
+        return any(np.isnan(output).any() for output in self._latest.values())
+
     def clear(self) -> None:
-        with self._lock:
-            self._outputs.clear()
+        self._outputs.clear()
 
     def _keep(self, outputs: dict[bytes, np.ndarray]) -> None:
-        with self._lock:
-            for key, output in outputs.items():
-                self._outputs[key] = output
-                self._outputs.move_to_end(key)
-            while len(self._outputs) > self._capacity + len(outputs):
-                self._outputs.popitem(last=False)
+        # Each operation is atomic and none needs a key to be present, so threads need no lock.
+        self._latest = outputs
+        for key, output in outputs.items():
+            self._outputs.pop(key, None)
+            self._outputs[key] = output
+        while len(self._outputs) > self._capacity + len(outputs):
+            self._outputs.popitem(last=False)

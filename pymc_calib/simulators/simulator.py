@@ -16,7 +16,7 @@ from pytensor.graph.traversal import apply_ancestors
 from pymc_calib.simulators.calls import Caller, SimulatorError, Task, as_output, check_timeout, stopped_by
 from pymc_calib.simulators.derivatives import finite_differences
 from pymc_calib.simulators.op import BlackBoxOp, SimulatorOp
-from pymc_calib.simulators.program import Program
+from pymc_calib.simulators.program import Program, with_time_limit
 from pymc_calib.simulators.recent import RecentOutputs
 from pymc_calib.simulators.tally import Tally
 
@@ -54,8 +54,8 @@ class Simulator:
     failures
         The exceptions that mean the same as NaN. Any other stops the run with a :class:`SimulatorError`.
     timeout
-        Seconds after which a call is killed and raises :class:`TimeoutError`. Each call is then made in a
-        forked process, which costs some milliseconds.
+        Seconds after which a call is killed and raises :class:`TimeoutError`. Each call of a function is then
+        made in a forked process, which costs some milliseconds.
     executor
         Runs the calls of a batch in parallel. It serves this process only: a chain in a worker process
         makes its calls one after another.
@@ -84,12 +84,13 @@ class Simulator:
         self.stochastic = stochastic
         self.jacobian = jacobian
         self._difference_step = _as_step(difference_step)
-        self._caller = Caller(fn, self.shape, stochastic, vectorized, _as_exceptions(failures), timeout)
+        self._caller = Caller(fn, self.shape, stochastic, vectorized, _as_exceptions(failures))
+        if timeout is not None:
+            self._caller = with_time_limit(self._caller, timeout)
         self._executor = executor
         self._executor_process = os.getpid()
         self._tally = Tally()
         self._recent = RecentOutputs(math.prod(self.shape))
-        self._latest_failed = False
         self._warned_of_nutpie = False
         self._numbered_ops: dict[BlackBoxOp, int] = {}
 
@@ -182,12 +183,9 @@ class Simulator:
 
     def _outputs(self, theta: np.ndarray) -> np.ndarray:
         if theta.ndim == 1:
-            outputs = self._recent.recall(theta, self._run_one)
-        else:
-            rows = self._recent.recall_rows(theta.reshape(-1, theta.shape[-1]), self.run)
-            outputs = rows.reshape(theta.shape[:-1] + self.shape)
-        self._latest_failed = _has_nan(outputs)
-        return outputs
+            return self._recent.recall(theta, self._run_one)
+        rows = self._recent.recall_rows(theta.reshape(-1, theta.shape[-1]), self.run)
+        return rows.reshape(theta.shape[:-1] + self.shape)
 
     def _jacobians(self, theta: np.ndarray) -> np.ndarray:
         rows = theta.reshape(-1, theta.shape[-1])
@@ -207,10 +205,6 @@ class Simulator:
         except Exception as error:
             raise stopped_by(error, theta) from error
         return as_output(returned, (*self.shape, theta.size), "Jacobian")
-
-    def _forget(self) -> None:
-        """Drop remembered outputs before a new run: the function may read data that has since changed."""
-        self._recent.clear()
 
 
 def simulators_in(model: Any) -> list[Simulator]:

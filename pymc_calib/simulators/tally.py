@@ -11,6 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 
 _SLOT_BYTES = 16
+_this_process = os.getpid()  # Asking on every call would add a tenth to the Op's cost.
+
+
+def _note_fork() -> None:
+    global _this_process
+    _this_process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class Tally:
@@ -31,7 +40,7 @@ class Tally:
         return Tally, (self._folder,)
 
     def add(self, calls: int, failures: int) -> None:
-        if self._process != os.getpid():
+        if self._process != _this_process:
             self._open_slot()
         with self._lock:
             self._slot[0] += calls
@@ -44,7 +53,7 @@ class Tally:
         return sum(slot[0] for slot in slots), sum(slot[1] for slot in slots)
 
     def _open_slot(self) -> None:
-        self._process = os.getpid()
+        self._process = _this_process
         self._lock = threading.Lock()
         # No two live copies share an address, and a dead copy's counts are carried on.
         path = self._folder / f"{socket.gethostname()}-{self._process}-{id(self)}"

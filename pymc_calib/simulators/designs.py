@@ -1,0 +1,82 @@
+"""Space-filling designs."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+
+from pymc_calib.data.design import input_space
+from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.names import refuse_duplicates, tidy
+
+type Bounds = Mapping[str, tuple[float, float]]
+
+
+def latin_hypercube(
+    bounds: Bounds,
+    n_runs: int,
+    *,
+    log_inputs: Iterable[str] = (),
+    random_seed: int | np.random.Generator | None = None,
+) -> pd.DataFrame:
+    """Return a Latin hypercube, optimised for a low centred discrepancy.
+
+    Each input's range is cut into ``n_runs`` equal parts, with one run in each.
+
+    Parameters
+    ----------
+    bounds
+        Maps each input's name to ``(lower, upper)``.
+    n_runs
+        The number of rows. Ten for each input is a usual start.
+    log_inputs
+        The inputs to spread evenly in their logarithm.
+    random_seed
+        Give one if the runs are stored, so that a rerun makes the same design.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row for each run, and one column for each input, in the order of ``bounds``.
+    """
+    from scipy.stats import qmc
+
+    space = _space(bounds, log_inputs)
+    engine = qmc.LatinHypercube(len(space.names), optimization="random-cd", rng=random_seed)
+    return space.from_unit(engine.random(_checked_count(n_runs)))
+
+
+def sobol_design(
+    bounds: Bounds,
+    n_runs: int,
+    *,
+    log_inputs: Iterable[str] = (),
+    random_seed: int | np.random.Generator | None = None,
+) -> pd.DataFrame:
+    """Return the start of a scrambled Sobol sequence.
+
+    With the same seed, a longer design begins with the shorter one, so an ensemble can grow and keep its
+    runs. The points are most even when ``n_runs`` is a power of two. The arguments and the result are
+    those of :func:`latin_hypercube`.
+    """
+    from scipy.stats import qmc
+
+    space = _space(bounds, log_inputs)
+    engine = qmc.Sobol(len(space.names), rng=random_seed)
+    return space.from_unit(engine.random_base2((_checked_count(n_runs) - 1).bit_length())[:n_runs])
+
+
+def _space(bounds: Bounds, log_inputs: Iterable[str]) -> InputSpace:
+    if not isinstance(bounds, Mapping) or not bounds or any(pair is None for pair in bounds.values()):
+        raise ValueError(f"bounds must map each input's name to (lower, upper), but is {bounds!r}.")
+    names = [tidy(name) for name in bounds]
+    refuse_duplicates(names, "input in bounds")
+    # Every bound is stated, so the two rows only supply the names.
+    return input_space(pd.DataFrame({name: [1.0, 2.0] for name in names}), bounds, log_inputs)
+
+
+def _checked_count(n_runs: int) -> int:
+    if not isinstance(n_runs, Integral) or n_runs < 1:
+        raise ValueError(f"n_runs must be a positive integer, not {n_runs!r}.")
+    return int(n_runs)

@@ -1,0 +1,105 @@
+"""Transitions of one scalar, as plain functions of the state and a generator."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+type LogDensity = Callable[[float], float]
+type Proposal = Callable[[float, float, np.random.Generator], tuple[float, float]]
+
+_HUMP = 0.95
+_HUMP_SD = math.sqrt(1 - _HUMP**2)
+_MOST_SHRINKS = 100
+
+
+class Move(NamedTuple):
+    """The end of a transition. If it ``moved``, it did so to the last value whose density it asked for.
+
+    ``widen`` lies between -1 and 1, and averages zero at the best width.
+    """
+
+    log_density: float
+    moved: bool
+    widen: float
+
+
+def two_humped_walk(value: float, width: float, rng: np.random.Generator) -> tuple[float, float]:
+    """Propose about one width up or down: Yang and Rodríguez's Bactrian walk, best at an acceptance of 0.3.
+
+    It wastes no evaluation on a tiny move, as a normal walk often does.
+    """
+    jump = width * (_HUMP + _HUMP_SD * rng.standard_normal())
+    return value + (jump if rng.random() < 0.5 else -jump), 0.0
+
+
+def integer_walk(value: float, width: float, rng: np.random.Generator) -> tuple[float, float]:
+    """Propose a jump up or down, uniform on 1 to about twice the width."""
+    jump = 1 + math.floor(rng.random() * max(1.0, min(2 * width, 2.0**40)))
+    return value + (jump if rng.random() < 0.5 else -jump), 0.0
+
+
+def metropolis_move(
+    log_density: LogDensity,
+    value: float,
+    current: float,
+    width: float,
+    rng: np.random.Generator,
+    *,
+    proposal: Proposal,
+    target_acceptance: float,
+) -> Move:
+    """Make one Metropolis-Hastings update from ``value``, whose log density is ``current``."""
+    proposed, log_correction = proposal(value, width, rng)
+    if proposed == value:
+        return Move(current, False, 1 - target_acceptance)
+    density = log_density(proposed)
+    probability = math.exp(min(0.0, density - current + log_correction)) if density > -math.inf else 0.0
+    moved = rng.random() < probability
+    # Rounded, since the density's last bits differ between compilations, and must not reach the widths.
+    return Move(density if moved else current, moved, round(probability, 2) - target_acceptance)
+
+
+def slice_move(
+    log_density: LogDensity,
+    value: float,
+    current: float,
+    width: float,
+    rng: np.random.Generator,
+    *,
+    max_steps: int,
+) -> Move:
+    """Make one slice update by stepping out and shrinking (Neal, 2003).
+
+    Both caps keep the update reversible: the steps out are shared between the two sides at random, and a
+    search that runs out stays where it is.
+    """
+    level = current - rng.standard_exponential()
+    lower = value - width * rng.random()
+    steps_down = math.floor((max_steps + 1) * rng.random())
+    upper, stepped_up = _step_out(log_density, level, lower + width, width, max_steps - steps_down)
+    lower, stepped_down = _step_out(log_density, level, lower, -width, steps_down)
+    steps = stepped_up + stepped_down
+    for shrinks in range(_MOST_SHRINKS):
+        proposed = lower + (upper - lower) * rng.random()
+        if proposed == value:  # The interval is as narrow as rounding allows.
+            return Move(current, False, -1.0 if shrinks else 1.0)
+        density = log_density(proposed)
+        if density >= level:
+            return Move(density, True, _slice_widening(steps, shrinks))
+        lower, upper = (proposed, upper) if proposed < value else (lower, proposed)
+    return Move(current, False, -1.0)
+
+
+def _step_out(log_density: LogDensity, level: float, end: float, step: float, most: int) -> tuple[float, int]:
+    steps = 0
+    while steps < most and log_density(end) >= level:
+        end += step
+        steps += 1
+    return end, steps
+
+
+def _slice_widening(steps: int, shrinks: int) -> float:
+    # On a normal target this averages zero near five standard deviations, where evaluations are fewest.
+    return (steps + 0.1 - 0.8 * shrinks) / (steps + shrinks + 1)
