@@ -1,4 +1,8 @@
 """Every use of PyMC's private interfaces, so that an upgrade has one place to check."""
 
-# A field of the Hamiltonian steps' state that grows with every draw, and has no effect on the draws.
-ACCEPTANCE_HISTORY_FIELD = "_tuned_stats"
+from pymc.step_methods.hmc.base_hmc import BaseHMC
+
+
+def forget_acceptance_history(step: BaseHMC) -> None:
+    """Empty the one part of a Hamiltonian step's state that grows with every draw. No draw depends on it."""
+    step.step_adapt._tuned_stats.clear()

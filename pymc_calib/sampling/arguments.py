@@ -1,5 +1,6 @@
 """Checking the arguments of ``sample``."""
 
+import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ import numpy as np
 import pymc as pm
 from pymc.step_methods.arraystep import PopulationArrayStepShared
 from pymc.step_methods.compound import BlockedStep
+
+from pymc_calib.simulators.simulator import simulators_behind
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | None
 
@@ -55,8 +58,12 @@ def seed_from(random_seed: RandomSeed) -> int:
     return int(np.random.default_rng(random_seed).integers(2**63))
 
 
-def available_cores() -> int:
-    """Count the cores that this process may use, which under a scheduler are fewer than the machine's."""
+def default_cores(model: pm.Model) -> int:
+    # A pool's worker may start no process, and a simulator's executor serves only the calling one.
+    simulators = simulators_behind(model.basic_RVs + model.potentials)
+    if multiprocessing.current_process().daemon or any(each.executor is not None for each in simulators):
+        return 1
+    # Under a scheduler, a process may use fewer cores than the machine has.
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

@@ -3,7 +3,6 @@
 import time
 import traceback
 from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import cloudpickle
@@ -11,12 +10,15 @@ import numpy as np
 from pymc.blocking import PointType, StatsType
 from pymc.step_methods.compound import BlockedStep, CompoundStep
 
+from pymc_calib.sampling.probes import Prober
 from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.rows import Layout, layout_of, make_rows
 from pymc_calib.sampling.step_state import capture_state, restore_state
 from pymc_calib.storage.records import Record
 
 SECONDS_PER_SEGMENT = 0.25
+# Segments lengthen for a step with a large state, so that copying it out takes at most this share of time.
+_SHARE_FOR_CAPTURE = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ChainState:
     point: PointType
     steps: list[Record]
     layout: Layout | None = None
+    probes: list[Record] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,21 @@ class ChainRunner:
     """Advances any chain of one run from any state. Its steps hold one chain at a time."""
 
     def __init__(
-        self, steps: list[BlockedStep], recorder: Recorder, *, tune: int, draws: int, seed: int
+        self,
+        steps: list[BlockedStep],
+        recorder: Recorder,
+        prober: Prober | None,
+        *,
+        tune: int,
+        draws: int,
+        seed: int,
     ) -> None:
-        self.steps = steps
+        self.steps, self.prober = steps, prober
         self.tune, self.draws = tune, draws
         self._recorder, self._seed = recorder, seed
         self._compound = CompoundStep(steps)
         self._held: tuple[int, int] | None = None
+        self._shortest_segment = 0.0
 
     def first_state(self, chain: int, point: PointType, rng: np.random.Generator) -> ChainState:
         """Return the state in which a chain starts."""
@@ -91,7 +102,7 @@ class ChainRunner:
         """Iterate for about ``seconds``. An error is returned, so that the draws before it are not lost."""
         draws: list[tuple[list[np.ndarray], StatsType]] = []
         try:
-            reached = self._iterate(state, time.monotonic() + seconds, draws)
+            reached = self._iterate(state, time.monotonic() + max(seconds, self._shortest_segment), draws)
         except (Exception, KeyboardInterrupt) as error:
             return Segment(state.chain, self._rows(draws, state.layout), error=error)
         rows = self._rows(draws, state.layout)
@@ -101,21 +112,38 @@ class ChainRunner:
 
     def _iterate(self, state: ChainState, deadline: float, draws: list) -> ChainState:
         self._take_up(state)
-        point, iteration = deepcopy(state.point), state.iteration
+        point, iteration = _as_arrays(state.point), state.iteration
         while iteration < self.tune + self.draws:
             if iteration == self.tune:
                 self._compound.stop_tuning()
-            point, stats = self._compound.step(point)
+            point, stats = self._step(point)
             if iteration >= self.tune:
                 observed = self._recorder.observe(point, [self._seed, state.chain, iteration])
                 draws.append((observed, [_copied(reported) for reported in stats]))
             iteration += 1
             if time.monotonic() >= deadline:
                 break
-        steps = [capture_state(step) for step in self.steps]
+        state = replace(state, iteration=iteration, point=_as_arrays(point), steps=self._capture())
+        if self.prober is not None and state.chain == 0 and state.probes is None:
+            state = replace(state, probes=self.prober.probe(point))
         self._held = (state.chain, iteration)
-        point = {name: np.array(value) for name, value in point.items()}
-        return replace(state, iteration=iteration, point=point, steps=steps)
+        return state
+
+    def _step(self, point: PointType) -> tuple[PointType, StatsType]:
+        """Do as CompoundStep does, but with one entry for each step: some report no statistics."""
+        stats = []
+        for step in self.steps:
+            point, reported = step.step(point)
+            stats.append(reported[0] if reported else {})
+        for earlier in stats[:-1]:
+            earlier.pop("model_logp", None)
+        return point, stats
+
+    def _capture(self) -> list[Record]:
+        started = time.thread_time()
+        states = [capture_state(step) for step in self.steps]
+        self._shortest_segment = (time.thread_time() - started) / _SHARE_FOR_CAPTURE
+        return states
 
     def _take_up(self, state: ChainState) -> None:
         is_held, self._held = self.holds(state), None
@@ -128,6 +156,10 @@ class ChainRunner:
             return None
         values = self._recorder.complete([observed for observed, _ in draws])
         return make_rows(values, [stats for _, stats in draws], self.steps, layout)
+
+
+def _as_arrays(point: PointType) -> PointType:
+    return {name: np.array(value) for name, value in point.items()}
 
 
 def _copied(stats: Record) -> Record:

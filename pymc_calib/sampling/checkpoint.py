@@ -5,8 +5,8 @@ disk. The state says how many rows count, so a kill at any moment leaves the las
 """
 
 import os
-import sys
 import time
+import zlib
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -15,7 +15,7 @@ import xarray as xr
 
 from pymc_calib.sampling.chain import ChainState
 from pymc_calib.sampling.history import ChainHistory, rows_by_chain
-from pymc_calib.sampling.identity import check_same_run
+from pymc_calib.sampling.identity import differences_between, refuse_another_run
 from pymc_calib.sampling.result import build_result, common_draws
 from pymc_calib.sampling.rows import row_dtype
 from pymc_calib.storage.files import write_atomically
@@ -52,9 +52,9 @@ def open_checkpoint(path: str | os.PathLike[str]) -> xr.DataTree:
     if run is None:
         raise ValueError(f"Nothing has been saved in {folder} yet. A run first saves after a few seconds.")
     histories = [
-        saved for chain in range(run["chains"]) if (saved := _read_chain(folder, chain, run["tune"]))
+        saved for chain in range(run["chains"]) if (saved := _read_chain(folder, chain, run["tune"])[0])
     ]
-    rows = rows_by_chain(histories, sys.maxsize)
+    rows = rows_by_chain(histories)
     description = _read_record(folder / _MODEL_FILE)
     return build_result(description, common_draws(rows), {"tuning_steps": run["tune"]})
 
@@ -70,20 +70,21 @@ class Checkpoint:
     """Loads and saves one run's chains, in a folder that the caller has claimed."""
 
     def __init__(self, folder: Path, identity: Record, description: Record) -> None:
-        self._folder, self._tune = folder, identity["tune"]
+        self.folder, self._tune = folder, identity["tune"]
         if (saved := saved_run(folder)) is None:
             write_atomically(folder / _MODEL_FILE, pack(description))
             write_atomically(folder / _RUN_FILE, pack(identity))
         else:
-            check_same_run(saved, identity, folder)
-        self._saved_iterations = [0] * identity["chains"]
+            refuse_another_run(differences_between(saved, identity), folder)
+        # For each chain, the iterations that are on disk and the checksum of their rows.
+        self._saved = [(0, 0)] * identity["chains"]
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def load(self, chain: int) -> ChainHistory | None:
         """Return what was saved of a chain, if anything."""
-        history = _read_chain(self._folder, chain, self._tune)
+        history, checksum = _read_chain(self.folder, chain, self._tune)
         if history is not None:
-            self._saved_iterations[chain] = history.state.iteration
+            self._saved[chain] = history.state.iteration, checksum
         return history
 
     def save_if_due(self, histories: list[ChainHistory]) -> None:
@@ -92,20 +93,28 @@ class Checkpoint:
 
     def save(self, histories: list[ChainHistory]) -> None:
         started = time.monotonic()
-        for history in histories:
-            if history.state.iteration > self._saved_iterations[history.state.chain]:
+        try:
+            for history in histories:
                 self._save_chain(history)
+        except OSError as error:
+            error.add_note(f"The checkpoint could not be saved in {self.folder}. Its last save is intact.")
+            raise
         pause = min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE)
         self._next_save = time.monotonic() + max(pause, SECONDS_BETWEEN_SAVES)
 
     def _save_chain(self, history: ChainHistory) -> None:
         state = history.state
-        state_file, rows_file = _chain_files(self._folder, state.chain)
-        n_saved = max(0, self._saved_iterations[state.chain] - self._tune)
+        iteration, checksum = self._saved[state.chain]
+        if state.iteration == iteration:
+            return
+        state_file, rows_file = _chain_files(self.folder, state.chain)
+        n_saved = max(0, iteration - self._tune)
         if (rows := history.rows(n_saved, state.iteration - self._tune)) is not None:
-            _write_at(rows_file, n_saved * rows.itemsize, rows.tobytes())
-        write_atomically(state_file, pack(vars(state)))
-        self._saved_iterations[state.chain] = state.iteration
+            content = rows.tobytes()
+            _write_at(rows_file, n_saved * rows.itemsize, content)
+            checksum = zlib.crc32(content, checksum)
+        write_atomically(state_file, pack(vars(state) | {"checksum": checksum}))
+        self._saved[state.chain] = state.iteration, checksum
 
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:
@@ -122,17 +131,21 @@ def _chain_files(folder: Path, chain: int) -> tuple[Path, Path]:
     return folder / f"chain_{chain}.npz", folder / f"chain_{chain}.rows"
 
 
-def _read_chain(folder: Path, chain: int, tune: int) -> ChainHistory | None:
+def _read_chain(folder: Path, chain: int, tune: int) -> tuple[ChainHistory | None, int]:
+    """Return what was saved of a chain, if anything, and the checksum of its rows."""
     state_file, rows_file = _chain_files(folder, chain)
     if not state_file.exists():
-        return None
-    state = ChainState(**_read_record(state_file))
+        return None, 0
+    record = _read_record(state_file)
+    checksum, state = record.pop("checksum"), ChainState(**record)
     if state.layout is None:
-        return ChainHistory(state)
-    dtype, n_draws = row_dtype(state.layout), state.iteration - tune
-    if not rows_file.exists() or rows_file.stat().st_size < n_draws * dtype.itemsize:
+        return ChainHistory(state), checksum
+    if not rows_file.exists():
         raise _damaged(rows_file)
-    return ChainHistory(state, np.fromfile(rows_file, dtype, n_draws))
+    rows = np.fromfile(rows_file, row_dtype(state.layout), state.iteration - tune)
+    if len(rows) < state.iteration - tune or zlib.crc32(rows.view(np.uint8).data) != checksum:
+        raise _damaged(rows_file)
+    return ChainHistory(state, rows), checksum
 
 
 def _read_record(file: Path) -> Record:

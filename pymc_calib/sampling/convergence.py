@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
-from scipy.special import chdtri
 
 from pymc_calib.sampling import mixing
 
 FREE_VARIABLE_ATTRIBUTE = "free_variable"
 
 _FEWEST_DRAWS = 8
-_FALSE_ALARM_RATE = 0.01
 _MOST_ENTRIES_OF_A_DETERMINISTIC = 50
 _MOST_NAMES_SHOWN = 5
 _NUMBERS_PER_BLOCK = 1_000_000
@@ -73,42 +71,27 @@ def _is_stuck(draws: np.ndarray) -> bool:
 
 
 def _mixing_findings(varying: dict[str, np.ndarray]) -> list[str]:
-    n_entries = sum(map(len, varying.values()))
-    r_hats, sizes = {}, {}
+    r_hats, sizes = [], []
     for name, draws in varying.items():
         limits = _HYPERPARAMETER_LIMITS if name.rpartition("::")[2].startswith("calib_") else _LIMITS
         blocks = np.array_split(draws, min(len(draws), 1 + draws.size // _NUMBERS_PER_BLOCK))
-        results = [_worst_mixing(block.astype(float), limits, n_entries) for block in blocks]
-        if (r_hat := max(r_hat for r_hat, _ in results)) > limits.r_hat:
-            r_hats[f"{name} ({r_hat:.3f} > {limits.r_hat})"] = -r_hat
-        if (size := min(size for _, size in results)) < limits.effective_size:
-            sizes[f"{name} ({int(size)} < {limits.effective_size})"] = size
+        results = np.hstack([mixing.diagnose(block.astype(float)) for block in blocks])
+        if (r_hat := np.fmax.reduce(results[0])) > limits.r_hat:
+            r_hats.append((-r_hat, f"{name} ({r_hat:.3f} > {limits.r_hat})"))
+        if (size := np.fmin.reduce(results[1])) < limits.effective_size:
+            sizes.append((size, f"{name} ({int(size)} < {limits.effective_size})"))
     findings = []
     if r_hats:
         findings.append(
-            f"The chains disagree: R-hat is high for {_listed(sorted(r_hats, key=r_hats.__getitem__))}. Raise "
-            "`tune` and `draws`. If it stays high, look at the traces for separate modes."
+            f"The chains disagree: R-hat is high for {_listed([text for _, text in sorted(r_hats)])}. "
+            "Raise `tune` and `draws`. If it stays high, look at the traces for separate modes."
         )
     if sizes:
         findings.append(
-            f"The effective sample size is low for {_listed(sorted(sizes, key=sizes.__getitem__))}, so "
+            f"The effective sample size is low for {_listed([text for _, text in sorted(sizes)])}, so "
             "intervals are rough. Raise `draws`; with a `checkpoint`, that extends the run."
         )
     return findings
-
-
-def _worst_mixing(draws: np.ndarray, limits: _Limits, n_entries: int) -> tuple[float, float]:
-    """Return the highest R-hat that is not just chance, and the lowest bulk effective size."""
-    halves = mixing.split_chains(draws)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        scores = mixing.normal_scores(np.concatenate([halves, mixing.folded(halves)]))
-        r_hat, size = mixing.r_hat(scores), mixing.effective_size(scores)
-        # Among many well-mixed entries, some pass the limit by luck: the chains' means scatter as chi-squared.
-        n_halves = halves.shape[1]
-        scatter = chdtri(n_halves - 1, _FALSE_ALARM_RATE / len(scores) * len(draws) / n_entries)
-        is_chance = r_hat**2 - 1 < scatter / (n_halves - 1) * n_halves / size
-    counts = ~np.isnan(r_hat) & ~(is_chance & (size >= limits.effective_size))
-    return r_hat.max(where=counts, initial=1.0), np.fmin.reduce(size[: len(draws)], initial=np.inf)
 
 
 def _divergence_findings(idata: xr.DataTree) -> list[str]:

@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
+from pickle import PicklingError
 
 import cloudpickle
 
@@ -16,6 +17,8 @@ from pymc_calib.sampling.chain import ChainRunner, ChainState, Segment
 from pymc_calib.sampling.workers import SECONDS_TO_WAIT, SegmentStream
 
 SECONDS_PER_TASK = 2.0
+# Runs that share a worker keep their runners there, and those of runs that are over must not pile up.
+_MOST_RUNNERS_OF_OTHER_RUNS = 2
 
 # In a worker: the runners that earlier tasks unpickled and no task is using, each with its run's key.
 _idle_runners: list[tuple[str, ChainRunner]] = []
@@ -26,7 +29,7 @@ def run_on_executor(
     runner: ChainRunner, states: list[ChainState], executor: Executor, at_once: int
 ) -> SegmentStream:
     """Run the chains, ``at_once`` of them at a time. The executor is left running."""
-    run_key, pickled_runner = uuid.uuid4().hex, cloudpickle.dumps(runner)
+    run_key, pickled_runner = uuid.uuid4().hex, _pickled(runner)
     waiting = deque(states)
     tasks: dict[Future, ChainState] = {}
 
@@ -54,6 +57,16 @@ def run_on_executor(
             _idle_runners[:] = [entry for entry in _idle_runners if entry[0] != run_key]
 
 
+def _pickled(runner: ChainRunner) -> bytes:
+    try:
+        return cloudpickle.dumps(runner)
+    except (TypeError, PicklingError) as error:
+        raise TypeError(
+            f"The model cannot be sent to the executor: {error}. Create that object inside the simulator's "
+            "function, or leave out `executor` and use `cores`."
+        ) from error
+
+
 def _outcome(task: Future, chain: int) -> Segment | None:
     try:
         result = task.result()
@@ -63,7 +76,7 @@ def _outcome(task: Future, chain: int) -> Segment | None:
 
 
 def advance_chain(run_key: str, payload: bytes | None, state: ChainState, seconds: float) -> bytes | None:
-    """Return the next segment, or None to ask for the pickled runner, which is too large to send each time."""
+    """Return the next segment, or None to ask for the pickled runner: it is too large to send each time."""
     runner = _take_runner(run_key, payload, state)
     if runner is None:
         return None
@@ -83,5 +96,5 @@ def _take_runner(run_key: str, payload: bytes | None, state: ChainState) -> Chai
             return entry[1]
         if payload is None:
             return None
-        _idle_runners.clear()  # Frees the caches of earlier runs.
+        del _idle_runners[:-_MOST_RUNNERS_OF_OTHER_RUNS]
         return cloudpickle.loads(payload)  # This compiles, which PyTensor cannot do in two threads at once.

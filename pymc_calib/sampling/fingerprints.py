@@ -40,7 +40,7 @@ def _content(value: Any) -> bytes:
 def _array_content(array: np.ndarray) -> bytes:
     if array.ndim == 0 or array.dtype == object:
         return _content(array.tolist())
-    return f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.tobytes()).digest()
+    return f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def _op_description(op: Op | ScalarOp) -> list:
@@ -51,7 +51,7 @@ def _op_description(op: Op | ScalarOp) -> list:
 
 
 class GraphHasher:
-    """Hashes graphs. Where one uses a ``named`` variable only the name counts, so a change shows in one place."""
+    """Hashes graphs. A ``named`` input counts only by its name, so that a change shows in one place."""
 
     def __init__(self, *, named: Iterable[Variable] = (), inputs: Iterable[Variable] = ()) -> None:
         self._known = {variable: variable.name for variable in named}

@@ -8,7 +8,7 @@ from pymc_calib.sampling.chain import ChainState, Segment
 
 
 class ChainHistory:
-    """A chain's last state, and its draws: all those up to that state, and any that a failure left after it."""
+    """A chain's last state, all its draws up to that state, and any that a failure left after it."""
 
     def __init__(self, state: ChainState, rows: np.ndarray | None = None) -> None:
         self.state = state
@@ -28,9 +28,13 @@ class ChainHistory:
         pieces = [rows[max(0, start - offset) : stop - offset] for offset, rows in recent if offset < stop]
         return np.concatenate(pieces[::-1]) if pieces else None
 
+    def all_rows(self) -> np.ndarray | None:
+        """Return every draw, and from now on hold no second copy."""
+        if len(self._pieces) > 1:
+            self._pieces = [(0, np.concatenate([rows for _, rows in self._pieces]))]
+        return self._pieces[0][1] if self._pieces else None
 
-def rows_by_chain(histories: list[ChainHistory], draws: int) -> dict[int, np.ndarray]:
+
+def rows_by_chain(histories: list[ChainHistory], draws: int | None = None) -> dict[int, np.ndarray]:
     """Return up to ``draws`` draws of each chain that has any."""
-    return {
-        history.state.chain: rows for history in histories if (rows := history.rows(0, draws)) is not None
-    }
+    return {each.state.chain: rows[:draws] for each in histories if (rows := each.all_rows()) is not None}

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import pymc as pm
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.step_methods.compound import BlockedStep
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import applys_between
@@ -32,15 +33,20 @@ def run_identity(
     }
 
 
-def check_same_run(saved: Record, current: Record, folder: Path) -> None:
-    """Raise an error that names the differences between two identities, if there are any."""
+def differences_between(saved: Record, current: Record) -> list[str]:
+    """Name what differs between two identities."""
     differences = [
         f"{name} (saved with {saved[name]}, now {current[name]})"
         for name in _SHOWN_ARGUMENTS
         if saved[name] != current[name]
     ]
     labels = saved["parts"] | current["parts"]
-    differences += [label for label in labels if saved["parts"].get(label) != current["parts"].get(label)]
+    return differences + [
+        label for label in labels if saved["parts"].get(label) != current["parts"].get(label)
+    ]
+
+
+def refuse_another_run(differences: list[str], folder: Path) -> None:
     if differences:
         more = len(differences) - _MOST_DIFFERENCES_SHOWN
         listed = "; ".join(differences[:_MOST_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
@@ -54,10 +60,12 @@ def _model_parts(model: pm.Model) -> dict[str, str]:
     hasher = GraphHasher(named=model.named_vars.values())
     parts = {}
     for rv in model.free_RVs:
-        parts[f"the prior of {rv.name!r}"] = hasher.definition(rv, *_untransformed(model, rv))
+        parts[f"the prior of {rv.name!r}"] = hasher.definition(
+            rv, *_untransformed(model, rv), *_own_density(model, rv)
+        )
     for rv in model.observed_RVs:
         parts[f"the observed data {rv.name!r}"] = hasher.definition(model.rvs_to_values[rv])
-        parts[f"the likelihood of {rv.name!r}"] = hasher.definition(rv)
+        parts[f"the likelihood of {rv.name!r}"] = hasher.definition(rv, *_own_density(model, rv))
     for kind, variables in [
         ("data", model.data_vars),
         ("Potential", model.potentials),
@@ -73,6 +81,11 @@ def _untransformed(model: pm.Model, rv: Variable) -> list[Variable]:
     """Return the graph of a variable's transform, whose bounds can be narrower than its distribution's."""
     transform = model.rvs_to_transforms[rv]
     return [] if transform is None else [transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)]
+
+
+def _own_density(model: pm.Model, rv: Variable) -> list[Variable]:
+    """Return the log density of a CustomDist, which its random variable does not show."""
+    return model.logp([rv], sum=False) if isinstance(rv.owner.op, CustomDistRV | CustomSymbolicDistRV) else []
 
 
 def _data_outside_the_graph(model: pm.Model) -> dict[str, str]:

@@ -1,7 +1,5 @@
 """Turning a chain's points into the values that users see: free variables and Deterministics."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import pymc as pm
 import pytensor
@@ -9,14 +7,16 @@ import pytensor.tensor as pt
 from pymc.blocking import PointType
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.shape import Reshape
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 # These act on each draw of a batch alone, so a draw's bits do not depend on the batch that it fell in.
-_BATCHED_OPS = (Elemwise, DimShuffle, Subtensor, CAReduce)
+_BATCHED_OPS = (Elemwise, DimShuffle, Subtensor, AdvancedSubtensor, CAReduce, Reshape, Join, MakeVector)
 _NUMPY_MODE = Mode(linker="py", optimizer="stabilize")
 
 
@@ -57,20 +57,20 @@ class Recorder:
         columns = [np.array(column) for column in zip(*observed, observed[-1], strict=True)]
         inputs, singles = columns[: len(self._inputs)], columns[len(self._inputs) :]
         values = dict(zip(self._single_names, singles, strict=True))
-        values.update(zip(self._batched_names, self._evaluate_batch(len(observed) + 1, *inputs), strict=True))
+        with np.errstate(all="ignore"):  # Both sides of a switch are computed.
+            batches = self._evaluate_batch(len(observed) + 1, *inputs)
+        values.update(zip(self._batched_names, batches, strict=True))
         return {name: values[name][:-1] for name in self.names}
 
 
 def _is_batchable(graph: Variable, inputs: list[Variable]) -> bool:
-    return not find_rng_nodes([graph]) and all(
-        isinstance(node.op, _BATCHED_OPS) for node in _nodes_that_vary(graph, inputs)
-    )
-
-
-def _nodes_that_vary(graph: Variable, inputs: list[Variable]) -> Iterable[Apply]:
-    return (
-        node for node in applys_between([], [graph]) if not set(inputs).isdisjoint(ancestors(node.inputs))
-    )
+    varying = set(inputs)
+    for node in toposort([graph]):
+        if not varying.isdisjoint(node.inputs):
+            if not isinstance(node.op, _BATCHED_OPS):
+                return False
+            varying.update(node.outputs)
+    return not find_rng_nodes([graph])
 
 
 def _batch_function(inputs: list[Variable], graphs: list[Variable]) -> pytensor.compile.Function:

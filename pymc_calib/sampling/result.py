@@ -11,6 +11,7 @@ from pymc.backends.arviz import find_constants, find_observations
 
 from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
 from pymc_calib.sampling.rows import statistics_in, variables_in
+from pymc_calib.storage.formats import stamp
 from pymc_calib.storage.records import Record
 
 _SAMPLE_DIMS = ["chain", "draw"]
@@ -20,8 +21,8 @@ _ARVIZ_NAMES = {
     "depth": "tree_depth",
     "tree_size": "n_steps",
 }
-# Numbering a long dimension of bytes, such as a calibration's metadata, would take eight times its size.
-_LONGEST_NUMBERED_BYTES = 1000
+# Numbering a longer dimension, such as that of a calibration's metadata, takes more room than its values.
+_LONGEST_NUMBERED = 10_000
 
 
 def describe_model(model: pm.Model) -> Record:
@@ -45,9 +46,8 @@ def common_draws(rows_by_chain: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
 
 def build_result(description: Record, rows_by_chain: dict[int, np.ndarray], attrs: Record) -> xr.DataTree:
     """Return the groups that ``pm.sample`` gives, from chains of one length."""
-    rows = _stacked(rows_by_chain)
-    samples = {"chain": np.array(list(rows_by_chain), int), "draw": np.arange(rows.shape[1])}
-    attrs = {"inference_library": "pymc_calib", "sample_dims": _SAMPLE_DIMS, **attrs}
+    rows, samples = list(rows_by_chain.values()), _sample_coords(rows_by_chain)
+    attrs = {"inference_library": "pymc_calib", **stamp("result"), "sample_dims": _SAMPLE_DIMS, **attrs}
     groups = {
         "posterior": _dataset(variables_in(rows), description, samples).assign_attrs(attrs),
         "sample_stats": _dataset(_merged_statistics(rows), None, samples).assign_attrs(attrs),
@@ -62,23 +62,25 @@ def build_result(description: Record, rows_by_chain: dict[int, np.ndarray], attr
 
 def statistics_by_step(rows_by_chain: dict[int, np.ndarray]) -> dict[int, xr.Dataset]:
     """Return each step's own statistics, under the step's position."""
-    rows = _stacked(rows_by_chain)
-    samples = {"chain": np.array(list(rows_by_chain), int), "draw": np.arange(rows.shape[1])}
+    rows, samples = list(rows_by_chain.values()), _sample_coords(rows_by_chain)
     return {position: _dataset(stats, None, samples) for position, stats in statistics_in(rows).items()}
 
 
-def _stacked(rows_by_chain: dict[int, np.ndarray]) -> np.ndarray:
-    return np.stack(list(rows_by_chain.values())) if rows_by_chain else np.empty((0, 0))
+def _sample_coords(rows_by_chain: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+    n_draws = max(map(len, rows_by_chain.values()), default=0)
+    return {"chain": np.array(list(rows_by_chain), int), "draw": np.arange(n_draws)}
 
 
-def _merged_statistics(rows: np.ndarray) -> dict[str, np.ndarray]:
+def _merged_statistics(rows: list[np.ndarray]) -> dict[str, np.ndarray]:
     """Join the values of steps that share a statistic's name along one last dimension."""
     shared = defaultdict(list)
     for stats in statistics_in(rows).values():
         for name, values in stats.items():
             shared[_ARVIZ_NAMES.get(name, name)].append(values)
     return {
-        name: parts[0] if len(parts) == 1 else np.dstack([part.reshape(*rows.shape, -1) for part in parts])
+        name: parts[0]
+        if len(parts) == 1
+        else np.dstack([part.reshape(*part.shape[:2], -1) for part in parts])
         for name, parts in shared.items()
     }
 
@@ -95,7 +97,7 @@ def _dataset(
         for dim, length in zip(dims, shape, strict=True):
             if dim in labels:
                 coords[dim] = labels[dim]
-            elif values.dtype != np.uint8 or length <= _LONGEST_NUMBERED_BYTES:
+            elif length <= _LONGEST_NUMBERED:
                 coords[dim] = np.arange(length)
     return xr.Dataset(variables, coords)
 
@@ -115,8 +117,8 @@ def _check_names(model: pm.Model) -> None:
     recorded = [variable.name for variable in model.free_RVs + model.deterministics]
     if not recorded:
         raise ValueError("The model has no free variables and no Deterministics: there is nothing to sample.")
-    for name in [*recorded, *model.coords]:
-        if name in _SAMPLE_DIMS or "/" in name:
+    for name in [*model.named_vars, *model.coords]:
+        if "/" in name or (name in _SAMPLE_DIMS and name in [*recorded, *model.coords]):
             raise ValueError(
                 f"A result cannot hold a variable or dimension named {name!r}. Choose a name without '/', "
                 "other than 'chain' and 'draw'."

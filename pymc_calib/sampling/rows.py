@@ -35,18 +35,29 @@ def layout_of(rows: np.ndarray) -> Layout:
     return [[name, rows[name].dtype.str, list(rows[name].shape[1:])] for name in rows.dtype.names or ()]
 
 
-def variables_in(rows: np.ndarray) -> dict[str, np.ndarray]:
-    return {field: rows[field].copy() for field in rows.dtype.names or () if _SEPARATOR not in field}
+def variables_in(chains: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return each variable's values, shaped (chain, draw, ...)."""
+    return {field: _stacked(chains, field) for field in _fields(chains) if _SEPARATOR not in field}
 
 
-def statistics_in(rows: np.ndarray) -> dict[int, dict[str, np.ndarray]]:
+def statistics_in(chains: list[np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
     """Return each step's statistics, under the step's position."""
     statistics: dict[int, dict[str, np.ndarray]] = {}
-    for field in rows.dtype.names or ():
+    for field in _fields(chains):
         if _SEPARATOR in field:
             position, name = field.split(_SEPARATOR, 1)
-            statistics.setdefault(int(position), {})[name] = rows[field].copy()
+            statistics.setdefault(int(position), {})[name] = _stacked(chains, field)
     return statistics
+
+
+def _fields(chains: list[np.ndarray]) -> list[str]:
+    """Name the fields that all chains have: a step may report some statistics only now and then."""
+    names = [rows.dtype.names or () for rows in chains]
+    return [field for field in names[0] if all(field in each for each in names)] if names else []
+
+
+def _stacked(chains: list[np.ndarray], field: str) -> np.ndarray:
+    return np.stack([rows[field] for rows in chains])
 
 
 def _first_layout(values: dict[str, np.ndarray], stats: StatsType, steps: list[BlockedStep]) -> Layout:

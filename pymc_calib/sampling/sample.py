@@ -17,10 +17,10 @@ from pymc.step_methods.compound import BlockedStep, CompoundStep
 
 from pymc_calib.sampling.arguments import (
     RandomSeed,
-    available_cores,
     check_arguments,
     check_steps,
     checked_model,
+    default_cores,
     seed_from,
 )
 from pymc_calib.sampling.blas import one_blas_thread
@@ -30,7 +30,8 @@ from pymc_calib.sampling.collection import Collector
 from pymc_calib.sampling.convergence import convergence_findings
 from pymc_calib.sampling.executors import run_on_executor
 from pymc_calib.sampling.history import ChainHistory, rows_by_chain
-from pymc_calib.sampling.identity import run_identity
+from pymc_calib.sampling.identity import refuse_another_run, run_identity
+from pymc_calib.sampling.probes import Prober
 from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
 from pymc_calib.sampling.starts import StartValues, initvals_by_chain, starting_points
@@ -67,7 +68,8 @@ def sample(
         Number of independent chains.
     cores
         Most chains that run at once, each with one BLAS thread; by default one for each available core,
-        or all of them on an ``executor``. With 1 and no ``executor``, no process is started.
+        or all of them on an ``executor``. With 1 and no ``executor``, no process is started; that is the
+        default for a :class:`Simulator` that has an executor of its own.
     step
         A step method or a list of them, ours or PyMC's. Variables that they leave out get default steps.
     initvals
@@ -107,14 +109,19 @@ def sample(
         steps = default_steps(model, given=step)
         check_steps(steps)
         tune = int(get_default_tune_steps(CompoundStep(steps), tune)) if steps else 0
-        store = folder and Checkpoint(
-            folder, run_identity(model, steps, starts, seed=seed, tune=tune), description
-        )
-        runner = ChainRunner(steps, Recorder(model), tune=tune, draws=draws, seed=seed)
+        store, prober = None, None
+        if folder is not None:
+            store = Checkpoint(folder, run_identity(model, steps, starts, seed=seed, tune=tune), description)
+            prober = Prober(model)
+        runner = ChainRunner(steps, Recorder(model), prober, tune=tune, draws=draws, seed=seed)
         with _left_as_found(steps):
-            histories = _histories(model, runner, starts, seed, store)
+            saved = [store.load(chain) if store else None for chain in range(chains)]
+            if store and prober and saved[0] and saved[0].state.probes:
+                refuse_another_run(prober.differences(saved[0].state.probes, executor), store.folder)
+            histories = _histories(model, runner, starts, seed, saved)
             collector = Collector(histories, store, tune=tune, draws=draws)
             started = time.monotonic()
+            cores = cores or (default_cores(model) if executor is None else chains)
             collector.collect(_stream(runner, histories, cores, executor), progressbar=progressbar)
     rows = common_draws(rows_by_chain(histories, draws))
     idata = build_result(
@@ -144,10 +151,13 @@ def _left_as_found(steps: list[BlockedStep]) -> Iterator[None]:
 
 
 def _histories(
-    model: pm.Model, runner: ChainRunner, initvals: list[dict[str, Any]], seed: int, store: Checkpoint | None
+    model: pm.Model,
+    runner: ChainRunner,
+    initvals: list[dict[str, Any]],
+    seed: int,
+    saved: list[ChainHistory | None],
 ) -> list[ChainHistory]:
     """Return each chain as it was saved, or else at its start."""
-    saved = [store.load(chain) if store else None for chain in range(len(initvals))]
     if all(saved):
         return [history for history in saved if history]
     rngs = np.random.default_rng(seed).spawn(len(initvals))
@@ -159,12 +169,12 @@ def _histories(
 
 
 def _stream(
-    runner: ChainRunner, histories: list[ChainHistory], cores: int | None, executor: Executor | None
+    runner: ChainRunner, histories: list[ChainHistory], cores: int, executor: Executor | None
 ) -> SegmentStream:
     states = [history.state for history in histories if not runner.is_finished(history.state)]
     if executor is not None:
-        return run_on_executor(runner, states, executor, cores or len(states))
-    cores = min(cores or available_cores(), len(states))
+        return run_on_executor(runner, states, executor, cores)
+    cores = min(cores, len(states))
     if cores > 1 and runner.steps:
         return run_in_workers(runner, states, cores)
     return run_in_process(runner, states)

@@ -9,8 +9,10 @@ from pymc.blocking import PointType
 from pymc.initial_point import make_initial_point_fns_per_chain
 from pymc.step_methods.compound import BlockedStep
 from pymc.step_methods.hmc.base_hmc import BaseHMC
+from pytensor.graph.basic import Variable
 
 from pymc_calib.steps.base import ChainStep
+from pymc_calib.steps.density import StartError
 
 type StartValues = Mapping[Any, Any]
 
@@ -22,14 +24,24 @@ def initvals_by_chain(
     given = [initvals] * chains if initvals is None or isinstance(initvals, Mapping) else list(initvals)
     if len(given) != chains:
         raise ValueError(f"`initvals` has {len(given)} entries for {chains} chains. Give one, or one each.")
-    named = [{getattr(key, "name", key): value for key, value in (each or {}).items()} for each in given]
+    if not all(each is None or isinstance(each, Mapping) for each in given):
+        raise TypeError("`initvals` must map variables' names to values, or be a list of such mappings.")
+    named = [{_name_of(key): value for key, value in (each or {}).items()} for each in given]
     known = {variable.name for variable in model.free_RVs + model.value_vars}
     if unknown := {name for each in named for name in each} - known:
         raise ValueError(
             f"`initvals` names {sorted(unknown)}, but the model's free variables are "
             f"{[variable.name for variable in model.free_RVs]}."
         )
+    shapes = model.eval_rv_shapes() if any(named) else {}
+    for name, value in (item for each in named for item in each.items()):
+        if not isinstance(value, str | Variable) and np.shape(value) != (shape := tuple(map(int, shapes[name]))):
+            raise ValueError(f"`initvals` gives {name!r} the shape {np.shape(value)}, but it needs {shape}.")
     return named
+
+
+def _name_of(key: Any) -> str:
+    return key if isinstance(key, str) else key.name
 
 
 def starting_points(
@@ -43,10 +55,11 @@ def starting_points(
         return [{} for _ in rngs]
     overrides = initvals if any(initvals) else None
     makers = make_initial_point_fns_per_chain(model=model, overrides=overrides, chains=len(rngs))
-    points = [
-        {name: np.array(value) for name, value in make(int(rng.integers(2**30))).items()}
-        for make, rng in zip(makers, rngs, strict=True)
-    ]
+    with np.errstate(all="ignore"):  # A start outside a transform's range is refused just below.
+        points = [
+            {name: np.array(value) for name, value in make(int(rng.integers(2**30))).items()}
+            for make, rng in zip(makers, rngs, strict=True)
+        ]
     for chain, point in enumerate(points):
         outside = [rv.name for rv in model.free_RVs if not np.isfinite(point[_value_name(model, rv)]).all()]
         _refuse_start(chain, outside)
@@ -82,7 +95,7 @@ def _fault_finder(model: pm.Model) -> Callable[[PointType], list[str]]:
 
 
 def _to_jitter(model: pm.Model, steps: list[BlockedStep], initvals: dict[str, Any]) -> list[str]:
-    """Name the variables that PyMC's gradient steps move: they stick at a start where the gradient is zero."""
+    """Name the variables of PyMC's gradient steps, which stick at a start where the gradient is zero."""
     return [
         value.name
         for step in steps
@@ -101,7 +114,7 @@ def _jittered(point: PointType, names: list[str], rng: np.random.Generator) -> P
 
 def _refuse_start(chain: int, names: list[str]) -> None:
     if names:
-        raise ValueError(
-            f"Chain {chain} starts where {', '.join(map(repr, names))} has no finite density. Give `initvals` "
-            "strictly inside the priors' bounds, and check that the model can produce the observed values."
+        raise StartError(
+            f"Chain {chain} starts where {', '.join(map(repr, names))} has no finite density. Give "
+            "`initvals` strictly inside the priors' bounds, and check that the model can produce the data."
         )

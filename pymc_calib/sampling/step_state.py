@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from pymc.step_methods.compound import BlockedStep
+from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pymc.step_methods.state import DataClassState
 from pymc.util import RandomGeneratorState, get_state_from_generator, random_generator_from_state
 
-from pymc_calib.models.pymc_private import ACCEPTANCE_HISTORY_FIELD
+from pymc_calib.models.pymc_private import forget_acceptance_history
 from pymc_calib.storage.records import Record
 
 _TYPE_KEY = "__type__"
@@ -17,10 +18,11 @@ _TYPE_KEY = "__type__"
 def capture_state(step: BlockedStep) -> Record:
     """Return all that changes in ``step`` as it runs."""
     # The generator is kept on its own too, since a user's step may declare no `sampling_state`.
-    state = {"rng": _encode(get_state_from_generator(step.rng)), "fields": _encode(step.sampling_state)}
-    if hasattr(step, "divergences"):  # PyMC's Hamiltonian steps leave this count out of their state.
-        state["divergences"] = _encode(step.divergences)
-    return state
+    state = {"rng": _encode(get_state_from_generator(step.rng))}
+    if isinstance(step, BaseHMC):
+        forget_acceptance_history(step)
+        state["divergences"] = _encode(step.divergences)  # PyMC leaves this count out of `sampling_state`.
+    return state | {"fields": _encode(step.sampling_state)}
 
 
 def restore_state(step: BlockedStep, state: Record, *, tune: int, draws: int) -> None:
@@ -39,7 +41,7 @@ def _encode(value: Any) -> Any:
             return {
                 field.name: _encode(getattr(value, field.name))
                 for field in dataclasses.fields(value)
-                if not field.metadata.get("frozen") and field.name != ACCEPTANCE_HISTORY_FIELD
+                if not field.metadata.get("frozen")
             }
         case dict():
             return {key: _encode(item) for key, item in value.items()}

@@ -29,7 +29,8 @@ def run_in_process(runner: ChainRunner, states: list[ChainState]) -> SegmentStre
 
 def run_in_workers(runner: ChainRunner, states: list[ChainState], cores: int) -> SegmentStream:
     """Run the chains in ``cores`` processes, which inherit the compiled steps and end with the stream."""
-    waiting, workers = list(states), []
+    waiting = list(states)
+    workers: list[_Worker] = []
     try:
         while waiting and len(workers) < cores:
             workers.append(_Worker(runner))

@@ -41,7 +41,7 @@ def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[Block
 
 
 def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
-    simulators = simulators_behind([*model.basic_RVs, *model.potentials])
+    simulators = simulators_behind([model.logp()])
     # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
     if any(simulator.jacobian is None for simulator in simulators):
         return [OneAtATimeMetropolis(variables, model=model)]

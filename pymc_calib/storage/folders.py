@@ -43,7 +43,13 @@ def check_folder(folder: Path, kind: str) -> None:
     """Refuse a folder that this release cannot read as the format ``kind``. Reading needs no claim."""
     if not (folder / _STAMP_FILE).is_file():
         raise ValueError(f"{folder} is not a {kind} folder: it has no {_STAMP_FILE}. Check the path.")
-    check_stamp(json.loads((folder / _STAMP_FILE).read_bytes()), kind, folder)
+    try:
+        record = json.loads((folder / _STAMP_FILE).read_bytes())
+    except ValueError:
+        raise ValueError(
+            f"{folder / _STAMP_FILE} is damaged. Copy the folder again, or use another."
+        ) from None
+    check_stamp(record, kind, folder)
 
 
 def _is_unused(folder: Path) -> bool:

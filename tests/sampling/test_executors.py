@@ -1,0 +1,76 @@
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+import pymc_calib as pmc
+from tests.sampling.runs import assert_same_draws, saved_iterations
+
+
+class CountingPool(ThreadPoolExecutor):
+    """Notes how large each task's arguments are."""
+
+    def __init__(self, workers):
+        super().__init__(workers)
+        self.sizes = []
+
+    def submit(self, fn, *arguments):
+        self.sizes.append(sum(len(each) for each in arguments if isinstance(each, bytes)))
+        return super().submit(fn, *arguments)
+
+
+def kill_one_worker(folder, theta):
+    if max(saved_iterations(folder / "run"), default=0) >= 10 and not (folder / "killed").exists():
+        (folder / "killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def divide_by_zero(theta):
+    return 1 / 0
+
+
+def test_threads_give_the_same_draws_and_get_the_model_once_each(line, every_iteration):
+    with CountingPool(2) as pool:
+        assert_same_draws(line.sample(executor=pool, cores=None), line.unbroken)
+        assert pool.submit(abs, -1).result() == 1
+    assert len(pool.sizes) > 2 * 70
+    assert 1 <= sum(size > 0 for size in pool.sizes) <= 4
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_broken_process_pool_loses_nothing_that_was_saved(line, tmp_path, every_iteration):
+    make_pool = partial(ProcessPoolExecutor, 2, multiprocessing.get_context("fork"))
+    line.fn.hook = partial(kill_one_worker, tmp_path)
+    with make_pool() as pool, pytest.raises(BrokenExecutor):
+        line.sample(executor=pool, cores=None, checkpoint=tmp_path / "run")
+    assert max(saved_iterations(tmp_path / "run")) >= 10
+    with make_pool() as pool:
+        assert_same_draws(line.sample(executor=pool, cores=None, checkpoint=tmp_path / "run"), line.unbroken)
+
+
+def test_dask_survives_a_lost_worker_and_reports_an_exception(line, tmp_path, every_iteration):
+    distributed = pytest.importorskip("distributed")
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        line.fn.hook = partial(kill_one_worker, tmp_path)
+        idata = line.sample(executor=client.get_executor(), cores=None, checkpoint=tmp_path / "run")
+        assert (tmp_path / "killed").exists()
+        assert_same_draws(idata, line.unbroken)
+        line.fn.hook = divide_by_zero
+        with pytest.raises(pmc.SimulatorError, match="ZeroDivisionError"):
+            line.sample(executor=client.get_executor())
+
+
+def test_a_model_that_cannot_be_sent_says_so(line):
+    line.fn.hook = partial(print, threading.Lock())
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TypeError, match=r"cannot be sent.*lock"):
+        line.sample(executor=pool, cores=None)
