@@ -6,18 +6,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pymc_calib.data.design import refuse_outside
+from pymc_calib.data.design import describe_outside
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.frozen import read_only
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted, listed, shown, warn
+from pymc_calib.data.misreads import names_a_counter
 from pymc_calib.data.names import find_distinct_names, match_names
 from pymc_calib.data.observations import Observations
 from pymc_calib.data.outputs import rows_named
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+# How far past its bounds a control may lie, as a share of their width. Default bounds are the design's
+# range, which seldom reaches the settings at either end; much further out, the units are probably wrong.
+_EXTRAPOLATION = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +76,7 @@ def align(observations: Observations, ensemble: Ensemble) -> AlignedObservations
     if not isinstance(observations, Observations) or not isinstance(ensemble, Ensemble):
         raise TypeError(
             f"Expected an Ensemble and Observations, but got {type(ensemble).__name__} and "
-            f"{type(observations).__name__}. Wrap the runs in Ensemble(...) and the data in Observations(...)."
+            f"{type(observations).__name__}. Pass Ensemble(...) first, and Observations(...) second."
         )
     placed = _place(observations, ensemble)
     rows = _on_kept_outputs(placed, ensemble)
@@ -135,19 +140,19 @@ def _place(observations: Observations, ensemble: Ensemble) -> OutputIndex:
 def _by_label(labels: OutputIndex, ensemble: Ensemble) -> OutputIndex | None:
     """Place values by their own labels, or return None if those are only the row numbers of a table."""
     grid = ensemble.given_index
-    kinds = {column.dtype.kind for column in labels.coords().values()}
-    if kinds == {"i"} and labels.coordinates.shape[1] == 1:
-        numbers = labels.coordinates[:, 0]
+    (name, numbers), *others = labels.coords().items()
+    if not others and numbers.dtype.kind == "i":
         rows = rows_named(labels, grid)
-        in_order = (np.diff(numbers) > 0).all()
-        if rows is not None and (len(rows) == len(grid) or list(labels.coords()) == list(grid.coords())):
+        if rows is not None and len(rows) == len(grid):
             return grid.take(rows)
-        if in_order or len(np.unique(numbers)) < len(numbers):
-            return None
+        if names_a_counter(name):
+            if (np.diff(numbers) > 0).all() or len(np.unique(numbers)) < len(numbers):
+                return None
+        elif name in grid.coords() or len(labels) < len(grid):
+            return grid.locate(labels)
         raise ValueError(
-            f"The observations have no index, and their row labels ({listed(labels.labels(), most=3)}) are out "
-            "of order. Say where each value lies with index=, or pass .to_numpy() if they are in the "
-            "ensemble's order."
+            f"The observations have no index, and their row labels ({listed(numbers, most=3)}) may or may "
+            "not say where they lie. Give index=, or pass .to_numpy() if they are in the ensemble's order."
         )
     names = ensemble.given_names
     if names is not None and (rows := match_names(labels.labels(), names.tolist())).min() >= 0:
@@ -196,16 +201,19 @@ def _unit_controls(
 ) -> np.ndarray:
     if controls.shape[1] == 0:
         return np.empty((len(labels), 0))
-    refuse_outside(
-        inputs, controls, "controls", "Check the units, or add runs that cover it and widen the bounds."
-    )
-    unit = inputs.to_unit(controls, list(controls.columns))
+    names = list(controls.columns)
+    unit = inputs.to_unit(controls, names)
+    if (beyond := inputs.beyond(unit, names)).any():
+        remedy = "Check the units, or add runs that cover it."
+        if (far := beyond & (np.abs(unit - 0.5) > 0.5 + _EXTRAPOLATION)).any():
+            raise ValueError(f"{describe_outside(inputs, controls, far, 'controls')} {remedy}")
+        warn(f"{describe_outside(inputs, controls, beyond, 'controls')} The emulator extrapolates. {remedy}")
     first_rows = np.unique(experiment, return_index=True)[1]
     varying = np.abs(unit - unit[first_rows[experiment]]) > 1e-6
     if varying.any():
         row, column = np.argwhere(varying)[0]
         raise ValueError(
-            f"The control {controls.columns[column]!r} varies within experiment {shown(labels[experiment[row]])}: "
+            f"The control {names[column]!r} varies within experiment {shown(labels[experiment[row]])}: "
             f"{listed(controls.iloc[experiment == experiment[row], column].unique())}. An experiment has one "
             "setting of the controls, so give these entries different labels, or leave experiment out."
         )

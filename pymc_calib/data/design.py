@@ -9,13 +9,15 @@ import pandas as pd
 from pymc_calib.data import misreads
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.labels import plain_labels, sorted_labels
-from pymc_calib.data.messages import listed, shown
+from pymc_calib.data.messages import listed, shown, warn
 from pymc_calib.data.names import find_distinct_names, find_names, match_names, refuse_duplicates, tidy
 from pymc_calib.data.numbers import describe_cell, parse_number, to_floats
 from pymc_calib.data.tables import as_table, is_unlabelled
 
+type Names = Iterable[str] | str | None
 
-def read_design(design: Any, bounds: Any, categorical: Iterable[str] | str) -> pd.DataFrame:
+
+def read_design(design: Any, bounds: Any, categorical: Names) -> pd.DataFrame:
     """Return the design with tidy names, and columns that are either floats or pandas categories."""
     table = misreads.checked_layout(as_table(design, "the design"), "the design")
     names = _input_names(table.columns, bounds)
@@ -50,27 +52,30 @@ def _input_names(header: pd.Index, bounds: Any) -> list[str]:
 
 
 def _refuse_labels(column: pd.Series) -> None:
-    cells = column.dropna() if column.dtype.kind == "O" else []
-    if len(cells) and all(isinstance(cell, str) and cell.strip()[:1].isalpha() for cell in cells):
-        if all(parse_number(cell) is None for cell in cells):
-            raise ValueError(
-                f"The design's column {column.name!r} holds text ({listed(cells.unique(), most=3)}). If it "
-                f"is an input, pass categorical=[{column.name!r}]. If it labels the runs, drop it or use "
-                f"pd.read_csv(..., index_col={column.name!r})."
-            )
+    cells = column.dropna().unique() if column.dtype.kind == "O" else []
+    if len(cells) and all(tidy(cell)[:1].isalpha() and parse_number(cell) is None for cell in cells):
+        raise ValueError(
+            f"The design's column {column.name!r} holds text ({listed(cells, most=3)}). If it is an input, "
+            f"pass categorical=[{column.name!r}]. If it labels the runs, drop it or use "
+            f"pd.read_csv(..., index_col={column.name!r})."
+        )
 
 
-def _named(chosen: Iterable[str] | str, names: list[str], what: str) -> np.ndarray:
-    positions = find_names([chosen] if isinstance(chosen, str) else chosen, names, what)
-    return np.isin(np.arange(len(names)), positions)
+def _named(chosen: Names, names: list[str], what: str) -> np.ndarray:
+    if chosen is None:
+        chosen = []
+    elif isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        chosen = [chosen]
+    return np.isin(np.arange(len(names)), find_names(chosen, names, what))
 
 
-def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Iterable[str] | str) -> InputSpace:
+def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Names) -> InputSpace:
     """Return the space of a design from :func:`read_design` that has no missing values."""
     names = list(design.columns)
     stated = _stated_bounds(bounds, names)
     log = _named(log_inputs, names, "input in log_inputs")
-    limits, categories = [], {}
+    limits: list[tuple[float, float]] = []
+    categories = {}
     for name, on_log_scale in zip(names, log, strict=True):
         column = design[name]
         if column.nunique() == 1:
@@ -85,7 +90,7 @@ def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Iterable[str] | s
             limits.append((0, len(categories[name]) - 1))
             continue
         if name not in stated and len(names) > 1:
-            _refuse_run_number(name, column.to_numpy())
+            _check_run_number(name, column.to_numpy())
         limits.append(stated.get(name, (column.min(), column.max())))
         if on_log_scale and (lowest := min(limits[-1][0], column.min())) <= 0:
             raise ValueError(
@@ -96,17 +101,22 @@ def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Iterable[str] | s
     return InputSpace(names, lower, upper, log, categories)
 
 
-def _refuse_run_number(name: str, values: np.ndarray) -> None:
-    if misreads.is_named_as_run_number(name, values) or misreads.counts_rows(values):
-        raise ValueError(
-            f"The design's column {name!r} looks like a run number. Drop it, or use "
-            f"pd.read_csv(..., index_col={name!r}). If it is an input, give its bounds."
-        )
+def _check_run_number(name: str, values: np.ndarray) -> None:
+    message = (
+        f"The design's column {name!r} looks like a run number. Drop it, or use "
+        f"pd.read_csv(..., index_col={name!r}). If it is an input, give its bounds."
+    )
+    if misreads.is_named_as_run_number(name, values):
+        raise ValueError(message)
+    if misreads.counts_rows(values):  # So does a whole-number input by which the design is sorted.
+        warn(message)
 
 
 def _stated_bounds(bounds: Any, names: list[str]) -> dict[str, tuple[float, float]]:
     if bounds is None:
         return {}
+    if isinstance(bounds, pd.Series) and not is_unlabelled(bounds.index):
+        bounds = bounds.to_dict()
     if isinstance(bounds, pd.DataFrame) and not is_unlabelled(bounds.index) and bounds.shape[1] == 2:
         by_column = (match_names(bounds.columns, names) >= 0).all()
         bounds = bounds if by_column else bounds.T
@@ -136,14 +146,11 @@ def _interval(name: str, pair: Any) -> tuple[float, float]:
     return ends[0], ends[1]
 
 
-def refuse_outside(inputs: InputSpace, table: pd.DataFrame, what: str, remedy: str) -> None:
-    """Raise an error that names the first cell beyond its bounds. The table has the inputs' own names."""
-    names = list(table.columns)
-    beyond = inputs.beyond(inputs.to_unit(table, names), names)
-    if beyond.any():
-        row, column = np.argwhere(beyond)[0]
-        others = f", as are {beyond.sum() - 1} more values" if beyond.sum() > 1 else ""
-        raise ValueError(
-            f"{describe_cell(table, row, column, what)}, which is outside its bounds "
-            f"{inputs.bounds[names[column]]}{others}. {remedy}"
-        )
+def describe_outside(inputs: InputSpace, table: pd.DataFrame, beyond: np.ndarray, what: str) -> str:
+    """Return a sentence on the first cell marked as beyond its bounds. The columns are inputs' names."""
+    row, column = np.argwhere(beyond)[0]
+    others = f", as are {beyond.sum() - 1} more" if beyond.sum() > 1 else ""
+    return (
+        f"{describe_cell(table, row, column, what)}, which is outside its bounds "
+        f"{inputs.bounds[table.columns[column]]}{others}."
+    )

@@ -1,6 +1,5 @@
 """A simulator's runs."""
 
-from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
 from typing import Any, Self
@@ -8,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_calib.data.design import input_space, read_design, refuse_outside
+from pymc_calib.data.design import Names, describe_outside, input_space, read_design
 from pymc_calib.data.frozen import Frozen, read_only
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted
 from pymc_calib.data.names import tidy
 from pymc_calib.data.numbers import describe_cell, to_floats
-from pymc_calib.data.outputs import has_own_grids, on_common_grid, output_grid, outputs_table, rows_named
+from pymc_calib.data.outputs import output_grid, outputs_table, rows_named
+from pymc_calib.data.own_grids import has_own_grids, on_common_grid
 from pymc_calib.data.runs import paired_rows, present, refuse_transposed, run_noise
 from pymc_calib.data.scaling import ScaleChoice, center_of, read_scale, scale_of
 from pymc_calib.data.tables import is_unlabelled
@@ -40,7 +40,8 @@ class Ensemble(Frozen):
         columns of a NumPy design.
     index : list or table, optional
         Where each output lies: numbers, dates, labels, or a table whose text columns name a series and
-        whose other columns are coordinates. By default, the outputs' column names.
+        whose other columns are coordinates. By default, the outputs' column names. Columns that are named
+        by these same points, in another order, are matched by name.
     sd : float or array, optional
         The runs' own Monte Carlo noise: a number, one for each run, one for each output, or a full table.
     scale : {"series", "overall", "output"}, float, array or dict, optional
@@ -93,39 +94,45 @@ class Ensemble(Frozen):
         index: Any = None,
         sd: Any = None,
         scale: Any = None,
-        categorical: Iterable[str] = (),
-        log_inputs: Iterable[str] = (),
+        categorical: Names = (),
+        log_inputs: Names = (),
         log_outputs: bool = False,
         keep_incomplete: bool = False,
     ) -> None:
         design = read_design(design, bounds, categorical)
         if has_own_grids(outputs):
             table, grid = on_common_grid(outputs, index, keep_incomplete=keep_incomplete)
+            order = np.arange(len(grid))
         else:
             table = outputs_table(outputs, design.index.name, "the outputs")
             refuse_transposed(design, table)
-            table, grid = output_grid(table, index)
+            grid, order = output_grid(table, index)
         table = pd.DataFrame(to_floats(table, "the outputs"), table.index, table.columns, copy=False)
         design_rows, output_rows = paired_rows(design, table)
         runs, columns = present(
             design.iloc[design_rows], table.to_numpy()[output_rows], keep_incomplete=keep_incomplete
         )
-        design, cells = design.iloc[design_rows[runs]], np.ix_(output_rows[runs], columns)
+        design = design.iloc[design_rows[runs]]
+        rows, kept = output_rows[runs], order[columns[order]]
         inputs = input_space(design, bounds, log_inputs)
-        refuse_outside(inputs, design, "the design", "Widen the bounds, or leave the run out.")
-        noise = None if sd is None else run_noise(sd, table, grid, design.index.name)[cells]
-        kept = table.iloc[output_rows[runs], columns]
-        _check_cells(kept, noise, log_outputs=log_outputs)
+        if (beyond := inputs.beyond(inputs.to_unit(design))).any():
+            found = describe_outside(inputs, design, beyond, "the design")
+            raise ValueError(f"{found} Widen the bounds, or leave the run out.")
+        noise = None if sd is None else run_noise(sd, table, grid, design.index.name)[np.ix_(rows, kept)]
         choice = read_scale(scale, table.columns, grid)
         self._set(
-            given_index=grid,
-            given_names=None if is_unlabelled(table.columns) else np.array([*map(tidy, table.columns)]),
-            kept_outputs=np.flatnonzero(columns),
-            index=grid.take(columns).renumbered(),
+            given_index=grid.take(order).renumbered(),
+            given_names=None
+            if is_unlabelled(table.columns)
+            else np.array([*map(tidy, table.columns)])[order],
+            kept_outputs=np.flatnonzero(columns[order]),
+            index=grid.take(kept).renumbered(),
             log_outputs=bool(log_outputs),
-            _scale_choice=choice if isinstance(choice, str) else choice[columns],
+            _scale_choice=choice if isinstance(choice, str) else choice[kept],
         )
-        self._set_runs(inputs, inputs.to_values(design), table.to_numpy()[cells], noise)
+        table = table.iloc[rows, kept]
+        _check_cells(table, noise, log_outputs=log_outputs)
+        self._set_runs(inputs, inputs.to_values(design), table.to_numpy(), noise)
 
     def _set_runs(
         self,

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_calib.data.entries import Entries
 from pymc_calib.data.messages import shown
 from pymc_calib.data.numbers import describe_cell, to_floats
-from pymc_calib.data.tables import as_table, is_unlabelled, pair_rows
+from pymc_calib.data.tables import as_table, is_unlabelled
 
 # Correlations that were printed with six digits are symmetric only to about this.
 _ASYMMETRY = 1e-5
@@ -18,24 +19,25 @@ def read_sd(table: pd.DataFrame) -> np.ndarray:
     sd = to_floats(table, "sd")[:, 0]
     if not (sd > 0).all():
         raise ValueError(
-            f"{describe_cell(table, int(np.argmin(sd > 0)), 0, 'sd')}, but every sd must be positive. Correct "
-            "it, or leave sd out to have the noise estimated."
+            f"{describe_cell(table, int(np.argmin(sd > 0)), 0, 'sd')}, but every sd must be positive. "
+            "Correct it, or leave sd out to have the noise estimated."
         )
     return sd
 
 
-def read_cov(cov: Any, labels: pd.Index, kept: np.ndarray) -> np.ndarray:
+def read_cov(cov: Any, entries: Entries) -> np.ndarray:
     """Return the symmetric, positive definite covariance of the kept entries."""
     table = as_table(cov, "cov")
-    if table.shape != (len(labels), len(labels)):
+    count = len(entries.labels)
+    if table.shape != (count, count):
         raise ValueError(
-            f"cov has shape {np.shape(cov)}, but there are {len(labels)} values. Give a square matrix with a "
-            "row for each, or give independent errors as sd. If its file has no header, use "
-            "pd.read_csv(..., header=None)."
+            f"cov has shape {np.shape(cov)}, but there are {count} values. Give a square matrix with a row "
+            "for each, or give independent errors as sd. For a file, use pd.read_csv(..., header=None) if it "
+            "has no header, or index_col=0 if it has row labels."
         )
     if not is_unlabelled(table.index) and table.index.is_unique and table.index.isin(table.columns).all():
         table = table[table.index]
-    rows = pair_rows(table.index, labels, "cov", "the values")[kept]
+    rows = entries.rows_in(table.index, "cov")[entries.kept]
     table = table.iloc[rows, rows]
     matrix = to_floats(table, "cov")
     for wrong, remedy in (

@@ -84,8 +84,9 @@ class OutputIndex(Frozen):
         codes = first_appearance(both[self._text_names()])
         first_rows = np.unique(codes, return_index=True)[1][codes[len(self) :]]
         if (unknown := first_rows >= len(self)).any():
+            names = OutputIndex(columns).take(unknown).series_labels()
             raise ValueError(
-                f"Unknown series in the index: {listed(dict.fromkeys(OutputIndex(columns).take(unknown).series_labels()))}. "
+                f"Unknown series in the index: {listed(dict.fromkeys(names))}. "
                 f"Use one of {listed(dict.fromkeys(self.series_labels()), most=50)}."
             )
         located = OutputIndex(columns, self.series[first_rows])
@@ -131,8 +132,9 @@ class OutputIndex(Frozen):
 
     def check_as_grid(self) -> None:
         """Refuse an index that cannot be a simulator's grid."""
-        first_rows = np.unique(self.series, return_index=True)[1]
-        self._refuse_gaps(np.isnan(self._positions())[first_rows[self.series]])
+        lacked_by_series = np.ones(self.coordinates.shape, dtype=bool)
+        np.logical_and.at(lacked_by_series, self.series, np.isnan(self._positions()))
+        self._refuse_gaps(lacked_by_series[self.series])
         repeated = self.rows_of(self) != np.arange(len(self))
         if repeated.any():
             raise ValueError(

@@ -190,8 +190,8 @@ class InputSpace(Frozen):
         if is_unlabelled(table.columns):
             if table.shape[1] != len(names):
                 raise ValueError(
-                    f"Each point has {table.shape[1]} values, but needs one for each of {listed(names, most=50)}. "
-                    "Give one row for each point."
+                    f"Each point has {table.shape[1]} values, but needs one for each of "
+                    f"{listed(names, most=50)}. Give one row for each point."
                 )
             return table.set_axis(names, axis=1)
         given = [self.names[at] for at in find_distinct_names(table.columns, self.names, "input")]

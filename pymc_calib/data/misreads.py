@@ -5,13 +5,14 @@ import re
 import numpy as np
 import pandas as pd
 
-from pymc_calib.data.messages import listed, shown
+from pymc_calib.data.messages import listed
 from pymc_calib.data.names import tidy
 from pymc_calib.data.numbers import parse_number
 
 _UNNAMED = re.compile(r"Unnamed: \d+")
 _RUN_NUMBER = re.compile(
-    r"(run|sim|simulation|case|sample|job|trial|row|member)?[ _.-]?(id|idx|index|no|nr|num|number|#)?\.?|level_0",
+    r"(run|sim|simulation|experiment|reali[sz]ation|case|sample|job|trial|row|member|obs)?"
+    r"[ _.-]?(id|idx|index|no|nr|num|number|#)?\.?|level_0",
     re.IGNORECASE,
 )
 
@@ -48,13 +49,12 @@ def _refuse_unsplit_header(table: pd.DataFrame, what: str) -> None:
         )
     if header.lower().startswith("sep=") or header.startswith("# "):
         raise ValueError(
-            f"In {what}, the header starts with {header!r}. Skip that line with pd.read_csv(..., skiprows=1), "
-            "and if it holds the column names, pass them as names=."
+            f"In {what}, the header starts with {header!r}. Skip that line with "
+            "pd.read_csv(..., skiprows=1), and if it holds the column names, pass them as names=."
         )
     for separator, option in ((";", '";"'), ("\t", r'"\t"')):
-        if header.count(separator) > (table.shape[1] > 1) or (
-            separator in header and table.index.dtype.kind != "i"
-        ):
+        # One separator may belong to a name, if the rest of the header was split.
+        if header.count(separator) > (table.shape[1] > 1):
             raise ValueError(
                 f"In {what}, the header {header[:60]!r} was not split into columns. Use "
                 f'pd.read_csv(..., sep={option}), with decimal="," if the numbers have decimal commas.'
@@ -68,10 +68,12 @@ def _refuse_data_as_row_labels(table: pd.DataFrame, what: str) -> None:
         return
     fractional = labels.dtype.kind == "f" and (labels.dropna() % 1 != 0).any()
     shifted = not isinstance(labels, pd.RangeIndex) and table.iloc[:, -1].isna().all()
-    under_title = table.shape[1] == 1 and isinstance(labels, pd.MultiIndex)
+    # pd.concat with keys also gives several levels of labels, but ends them with row numbers.
+    under_title = table.shape[1] == 1 and labels.nlevels > 1 and labels.get_level_values(-1).dtype.kind != "i"
     if (fractional and (shifted or table.shape[1] == 1)) or under_title:
+        example = listed(labels.get_level_values(0)[:1])
         raise ValueError(
-            f"In {what}, data seem to have become the row labels, such as {shown(labels[0])[:60]}, as "
+            f"In {what}, data seem to have become the row labels, such as {example}, as "
             "happens when the rows are longer than the header. Use pd.read_csv(..., skiprows=1) for a title, "
             'index_col=False for a separator that ends each row, or sep=";", decimal="," for decimal commas. '
             "If they are labels, name them with .rename_axis()."
@@ -92,17 +94,17 @@ def refuse_renamed_duplicates(header: pd.Index, what: str) -> None:
         ):
             repeats.append(name)
         seen.add(name)
-    numbers = [parse_number(name) for name in names]
-    # On a grid of numbers, "2.1" may well follow "2".
-    if None not in numbers and (
-        pd.Index(numbers).is_monotonic_increasing or len(repeats) < sum("." in name for name in names)
-    ):
+    if not repeats:
         return
-    if repeats:
-        raise ValueError(
-            f"In {what}, {listed(repeats)} looks like a duplicate column name that pd.read_csv has numbered. "
-            "Drop the repeated columns, or give each a name of its own."
-        )
+    if None not in map(parse_number, names):
+        # On a grid of numbers "2.1" may well follow "2", unless it stands alone among whole numbers.
+        fractional = sum("." in name for name in names)
+        if fractional > 1 or len(names) < 5:
+            return
+    raise ValueError(
+        f"In {what}, {listed(repeats)} looks like a duplicate column name that pd.read_csv has numbered. "
+        "Drop the repeated columns, or give each a name of its own."
+    )
 
 
 def refuse_missing_header(header: pd.Index) -> None:
@@ -114,9 +116,14 @@ def refuse_missing_header(header: pd.Index) -> None:
         )
 
 
+def names_a_counter(name: object) -> bool:
+    """Say whether a name is one such as "run" or "id"."""
+    return bool(_RUN_NUMBER.fullmatch(tidy(name)))
+
+
 def is_named_as_run_number(name: object, values: np.ndarray) -> bool:
-    """Say whether a column has a name such as "run" or "id", and a different whole number in each row."""
-    return bool(_RUN_NUMBER.fullmatch(tidy(name))) and (values % 1 == 0).all() and pd.Index(values).is_unique
+    """Say whether a column is named as a counter, and holds whole numbers that seldom repeat."""
+    return names_a_counter(name) and bool((values % 1 == 0).all()) and 2 * len(set(values)) >= len(values)
 
 
 def counts_rows(values: np.ndarray) -> bool:

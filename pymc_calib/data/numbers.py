@@ -13,6 +13,7 @@ from pymc_calib.data.messages import shown
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[+-]?\d+$)|(?<=\.\d)(?=[+-]\d{3}$)|(?<=\d\d)(?=[+-]\d{3}$)")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eEdD][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.'’\s]\d{3})+([.,]\d+)?")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|#+")
 _SEPARATORS = {";": '";"', "\t": r'"\t"', "|": '"|"', ",": '","', " ": r'r"\s+"'}
 
 
@@ -38,15 +39,17 @@ def parse_number(cell: object) -> float | None:
 def to_floats(table: pd.DataFrame, what: str) -> np.ndarray:
     """Return a table's cells as a new float array, with NaN for the missing ones."""
     numeric = np.array([dtype.kind in "biuf" for dtype in table.dtypes], dtype=bool)
-    values = np.empty(table.shape)
-    values[:, numeric] = table.loc[:, numeric].to_numpy(dtype=float, na_value=np.nan)
-    for column in np.flatnonzero(~numeric):
+    if numeric.all():
+        values = table.to_numpy(dtype=float, na_value=np.nan, copy=True)
+    else:
+        values = np.empty(table.shape)
+        values[:, numeric] = table.loc[:, numeric].to_numpy(dtype=float, na_value=np.nan)
+    for column in np.flatnonzero(~numeric).tolist():
         parsed = [parse_number(cell) for cell in table.iloc[:, column]]
         if None in parsed:
             row = parsed.index(None)
-            raise ValueError(
-                f"{describe_cell(table, row, column, what)}, which is not a number. {_remedy(table, row, column)}"
-            )
+            cell = describe_cell(table, row, column, what)
+            raise ValueError(f"{cell}, which is not a number. {_remedy(table, row, column)}")
         values[:, column] = parsed
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
@@ -76,7 +79,7 @@ def _remedy(table: pd.DataFrame, row: int, column: int) -> str:
         fields = [field.replace(",", ".") for field in text.split(separator) if field]
         if len(fields) > 1 and None not in map(parse_number, fields):
             return f"The columns were not split: use pd.read_csv(..., sep={option})."
-    if text.startswith("#"):
+    if text.startswith("#") and not _SPREADSHEET_ERROR.fullmatch(text):
         return 'If the line is a comment, use pd.read_csv(..., comment="#").'
     missing = f"If it marks a missing value, use pd.read_csv(..., na_values=[{text!r}])."
     if (

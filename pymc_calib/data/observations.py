@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_calib.data import misreads
+from pymc_calib.data.entries import Entries
 from pymc_calib.data.errors import read_cov, read_sd
 from pymc_calib.data.frozen import Frozen
 from pymc_calib.data.index import OutputIndex
@@ -17,7 +18,7 @@ from pymc_calib.data.messages import counted, listed, warn
 from pymc_calib.data.names import refuse_duplicates, tidy
 from pymc_calib.data.numbers import describe_cell, parse_number, to_floats
 from pymc_calib.data.outputs import coordinates_of, header_of
-from pymc_calib.data.tables import as_table, first_appearance, is_unlabelled, rows_like
+from pymc_calib.data.tables import as_table, first_appearance, is_unlabelled
 from pymc_calib.storage.records import Record
 
 _ARRAYS = ("values", "sd", "cov", "kept", "experiment", "noise_group", "slot", "experiment_size")
@@ -94,17 +95,18 @@ class Observations(Frozen):
         rows, kept = table.index, np.flatnonzero(~np.isnan(numbers))
         if len(kept) == 0:
             raise ValueError("There are no observations: the values are empty or all missing.")
-        settings = _read_controls(controls, rows, kept)
-        experiments = settings if experiment is None else _read_labels(experiment, rows, kept, "experiment")
-        groups = _read_labels("all" if noise_group is None else noise_group, rows, kept, "noise_group")
+        entries = Entries(rows, kept, index)
+        settings = _read_controls(controls, entries)
+        experiments = settings if experiment is None else _read_labels(experiment, entries, "experiment")
+        groups = _read_labels("all" if noise_group is None else noise_group, entries, "noise_group")
         codes = first_appearance(experiments)
         self._set(
             values=numbers[kept],
             kept=kept,
-            index=None if index is None else _read_index(index, rows, kept),
+            index=entries.index,
             value_labels=OutputIndex.read(rows[kept]) if index is None and not is_unlabelled(rows) else None,
-            sd=None if sd is None else read_sd(_per_entry(sd, rows, "sd").iloc[kept]),
-            cov=None if cov is None else read_cov(cov, rows, kept),
+            sd=None if sd is None else read_sd(_per_entry(sd, entries, "sd").iloc[kept]),
+            cov=None if cov is None else read_cov(cov, entries),
             _controls=settings.iloc[kept].to_dict("list"),
             slot=pd.Series(codes).groupby(codes).cumcount().to_numpy()[kept],
             experiment_size=np.bincount(codes)[codes[kept]],
@@ -163,40 +165,35 @@ class Observations(Frozen):
 
 def _one_column(data: Any, what: str) -> pd.DataFrame:
     if isinstance(data, xr.DataArray) and data.ndim:
+        if data.ndim == 1 and not data.coords:
+            return as_table(data.to_numpy(), what)
         return pd.DataFrame(data.to_numpy().ravel(), index=header_of(coordinates_of(data)))
     if isinstance(data, Mapping) and all(map(np.isscalar, data.values())):
         data = pd.Series(data)
     table = as_table(data, what)
     if len(table) == 1 and table.shape[1] > 1:
-        table = misreads.checked_layout(table, what).T
+        row = misreads.checked_layout(table, what).iloc[0].rename(None)
+        table = as_table(row.to_numpy() if is_unlabelled(row.index) else row, what)
     if table.shape[1] != 1:
         raise ValueError(
-            f"The shape of {what} is {table.shape}, but observations are in long form, with one entry for each "
-            "measured number. Pick one column, or stack a wide table with DataFrame.melt."
+            f"The shape of {what} is {table.shape}, but observations are in long form, with one entry for "
+            "each measured number. Pick one column, or stack a wide table with DataFrame.melt."
         )
     return table
 
 
-def _per_entry(data: Any, rows: pd.Index, what: str) -> pd.DataFrame:
-    table = _one_column([data] if isinstance(data, str) else data, what)
-    return rows_like(table, rows, what, "the values").set_axis(rows)
+def _per_entry(data: Any, entries: Entries, what: str) -> pd.DataFrame:
+    return entries.paired(_one_column([data] if isinstance(data, str) else data, what), what)
 
 
-def _read_index(index: Any, rows: pd.Index, kept: np.ndarray) -> OutputIndex:
-    if isinstance(index, OutputIndex):
-        positions = rows_like(pd.DataFrame(np.arange(len(index))), rows, "the index", "the values")
-        return index.take(positions.to_numpy()[kept, 0])
-    table = as_table([index] if isinstance(index, str) else index, "the index")
-    return OutputIndex.read(rows_like(table, rows, "the index", "the values").iloc[kept])
-
-
-def _read_labels(labels: Any, rows: pd.Index, kept: np.ndarray, what: str) -> pd.DataFrame:
-    table = pd.DataFrame(plain_labels(_per_entry(labels, rows, what).iloc[:, 0]), index=rows, dtype=object)
-    _refuse_missing(table.iloc[kept], what)
+def _read_labels(labels: Any, entries: Entries, what: str) -> pd.DataFrame:
+    column = _per_entry(labels, entries, what).iloc[:, 0]
+    table = pd.DataFrame(plain_labels(column), index=entries.labels, dtype=object)
+    _refuse_missing(table.iloc[entries.kept], what)
     return table
 
 
-def _read_controls(controls: Any, rows: pd.Index, kept: np.ndarray) -> pd.DataFrame:
+def _read_controls(controls: Any, entries: Entries) -> pd.DataFrame:
     """Return each entry's controls. Whether labels are allowed is for the ensemble to say."""
     if (
         isinstance(controls, pd.Series)
@@ -206,7 +203,7 @@ def _read_controls(controls: Any, rows: pd.Index, kept: np.ndarray) -> pd.DataFr
         controls = controls.to_dict()
     table = as_table({} if controls is None else controls, "controls")
     if table.shape[1] == 0:
-        return pd.DataFrame(index=rows)
+        return pd.DataFrame(index=entries.labels)
     if is_unlabelled(table.columns):
         raise ValueError(
             "controls needs both names and values. Give a DataFrame with the design's column names, or a "
@@ -214,9 +211,9 @@ def _read_controls(controls: Any, rows: pd.Index, kept: np.ndarray) -> pd.DataFr
         )
     names = [tidy(name) for name in table.columns]
     refuse_duplicates(names, "name in controls")
-    table = rows_like(table, rows, "controls", "the values").set_axis(rows).set_axis(names, axis=1)
-    read = pd.DataFrame({name: _read_control(column) for name, column in table.items()}, index=rows)
-    _refuse_missing(read.iloc[kept], "controls")
+    table = entries.paired(table, "controls").set_axis(names, axis=1)
+    read = pd.DataFrame({name: _read_control(column) for name, column in table.items()}, index=table.index)
+    _refuse_missing(read.iloc[entries.kept], "controls")
     return read
 
 
@@ -233,6 +230,6 @@ def _refuse_missing(table: pd.DataFrame, what: str) -> None:
     if (missing := table.isna().to_numpy()).any():
         row, column = np.argwhere(missing)[0]
         raise ValueError(
-            f"{describe_cell(table, row, column, what)}, but that entry has a value. Fill in what is missing, "
-            "or leave the entry out."
+            f"{describe_cell(table, row, column, what)}, but that entry has a value. Fill in what is "
+            "missing, or leave the entry out."
         )

@@ -1,6 +1,5 @@
 """Reading the runs' outputs, in any layout, as one table on one grid."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.labels import as_coordinate
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import tidy
-from pymc_calib.data.numbers import parse_number, to_floats
+from pymc_calib.data.numbers import parse_number
 from pymc_calib.data.tables import as_table, is_unlabelled
 
 
@@ -65,8 +64,8 @@ def _from_dataset(dataset: xr.Dataset, run_dimension: object, what: str) -> pd.D
     return pd.DataFrame(np.hstack(values), dataset.get_index(runs), header)
 
 
-def output_grid(table: pd.DataFrame, index: Any) -> tuple[pd.DataFrame, OutputIndex]:
-    """Return the outputs' index, and the table with its columns in that order."""
+def output_grid(table: pd.DataFrame, index: Any) -> tuple[OutputIndex, np.ndarray]:
+    """Return where each of the table's columns lies, and the order of columns that follows ``index``."""
     header = table.columns
     if index is None:
         _refuse_stray_names(table)
@@ -82,7 +81,9 @@ def output_grid(table: pd.DataFrame, index: Any) -> tuple[pd.DataFrame, OutputIn
     grid = grid.renumbered()
     grid.check_as_grid()
     rows = None if index is None or is_unlabelled(header) else rows_named(header, grid)
-    return (table if rows is None else table.iloc[:, np.argsort(rows)]), grid
+    if rows is None:
+        return grid, np.arange(len(grid))
+    return grid.take(rows).renumbered(), np.argsort(rows)
 
 
 def rows_named(labels: Any, grid: OutputIndex) -> np.ndarray | None:
@@ -103,71 +104,24 @@ def _refuse_stray_names(table: pd.DataFrame) -> None:
         return
     misreads.refuse_renamed_duplicates(header, "the outputs")
     stray = [name for name in header if parse_number(tidy(name).replace(",", ".")) is None]
-    if not stray and len(header) > 1:
+    if not stray:
         return
-    others = header.drop(stray[:1] if len(stray) == len(header) else stray)
-    if len(others) > len(header) / 2 and as_coordinate(pd.Series(others)) is not None:
-        if stray and as_coordinate(pd.Series(header)) is None:
-            raise ValueError(
-                f"The outputs' columns are named by their place on a grid, except {listed(header.drop(others))}. "
-                "Drop what is not an output, or use pd.read_csv(..., index_col=) for run labels. If all are "
-                "outputs, say where each lies with index=."
-            )
+    # Where no name is a number, all but the first may still be dates.
+    stray = stray[:1] if len(stray) == len(header) else stray
+    others = header.drop(stray)
+    if (
+        len(others) > len(header) / 2
+        and as_coordinate(pd.Series(others)) is not None
+        and as_coordinate(pd.Series(header)) is None
+    ):
+        raise ValueError(
+            f"The outputs' columns are named by their place on a grid, except {listed(stray)}. Drop what is "
+            "not an output, or use pd.read_csv(..., index_col=) for run labels. If all are outputs, say "
+            "where each lies with index=."
+        )
     first = np.array([parse_number(cell) for cell in table.iloc[:, 0]], dtype=float)
     if len(header) > 1 and misreads.is_named_as_run_number(header[0], first):
         raise ValueError(
             f"The outputs' column {header[0]!r} looks like a run number. Drop it, or use "
             f"pd.read_csv(..., index_col={header[0]!r}). If it is an output, name the outputs with index=."
         )
-
-
-def has_own_grids(outputs: Any) -> bool:
-    """Say whether the outputs are a list of runs that each say where their values lie."""
-    runs = [run for run in outputs if run is not None] if isinstance(outputs, list | tuple) else []
-    return bool(runs) and all(_own_grid(run) is not None for run in runs)
-
-
-def _own_grid(run: Any) -> tuple[Any, Any] | None:
-    if isinstance(run, Mapping):
-        run = pd.Series(run)
-    if isinstance(run, xr.DataArray) and run.coords and run.ndim:
-        return coordinates_of(run), run.to_numpy().ravel()
-    if isinstance(run, pd.Series) and not isinstance(run.index, pd.RangeIndex):
-        return run.index, run.to_numpy()
-    if isinstance(run, list | tuple) and len(run) == 2 and not np.isscalar(run[1]) and np.ndim(run[1]) == 1:
-        return run[0], run[1]
-    return None
-
-
-def on_common_grid(runs: Any, index: Any, *, keep_incomplete: bool) -> tuple[pd.DataFrame, OutputIndex]:
-    """Interpolate runs with grids of their own to the index. A run of None has failed."""
-    curves = {row: _own_grid(run) for row, run in enumerate(runs)}
-    first = next(curve for curve in curves.values() if curve is not None)
-    grid = OutputIndex.read(first[0] if index is None else index).renumbered()
-    grid.check_as_grid()
-    values = np.full((len(runs), len(grid)), np.nan)
-    for row, curve in curves.items():
-        if curve is None:
-            continue
-        try:
-            values[row] = _resampled(*curve, grid, exactly=index is None, partly=keep_incomplete)
-        except ValueError as error:
-            raise ValueError(f"Run {row} does not fit the index. {error}") from error
-    return pd.DataFrame(values), grid
-
-
-def _resampled(places: Any, run: Any, grid: OutputIndex, *, exactly: bool, partly: bool) -> np.ndarray:
-    own = OutputIndex.read(places).renumbered()
-    own.check_as_grid()
-    values = to_floats(as_table(run, "its outputs"), "its outputs").ravel()
-    if len(values) != len(own):
-        raise ValueError(f"It has {len(values)} values for {len(own)} points. Give one value for each.")
-    located = own.locate(grid)
-    if exactly and (len(own) != len(grid) or (own.rows_of(located) < 0).any()):
-        raise ValueError(
-            "The runs have grids of their own, so pass index= with the points to interpolate to."
-        )
-    if not partly:
-        return own.interpolation(located) @ values
-    matrix, inside = own.interpolation_within(located)
-    return np.where(inside, matrix @ values, np.nan)

@@ -13,7 +13,12 @@ from pymc_calib.data.tables import is_unlabelled, pair_rows
 
 
 def refuse_transposed(design: pd.DataFrame, outputs: pd.DataFrame) -> None:
-    """Raise an error if the outputs seem to have a column for each run."""
+    """Raise an error if the design or the outputs seem to have a column for each run."""
+    if design.shape[1] == len(outputs) > 2 * len(design):
+        raise ValueError(
+            f"The design has {len(design)} rows and {design.shape[1]} columns, and the outputs have "
+            f"{len(outputs)} runs: the design looks transposed. Pass design.T, which has a row for each run."
+        )
     if outputs.shape[1] != len(design) or len(design) == 1:
         return
     if len(outputs) == len(design):
@@ -37,14 +42,15 @@ def paired_rows(design: pd.DataFrame, outputs: pd.DataFrame) -> tuple[np.ndarray
     if len(design) != len(outputs) or any(own.to_frame().isna().any(axis=None) for own in labels):
         rows = [np.flatnonzero(mask) for mask in filled]
         labels = [
-            pd.RangeIndex(len(kept)) if is_unlabelled(own) else own[kept]
+            pd.RangeIndex(len(kept), name=own.name) if is_unlabelled(own) else own[kept]
             for own, kept in zip(labels, rows, strict=True)
         ]
     if len(rows[0]) != len(rows[1]):
         raise ValueError(
-            f"The design has {len(design)} rows, but the outputs have {len(outputs)}. Give one row of each for "
-            "every run, with NaN for a failed run's outputs. If a file has no header, use "
-            "pd.read_csv(..., header=None)."
+            f"The design has {len(design)} rows, but the outputs have {len(outputs)}. Give one row of each "
+            "for every run, with NaN for a failed run's outputs. If a file has no header, use "
+            "pd.read_csv(..., header=None); skip a title with skiprows=1, a row of units with skiprows=[1], "
+            "or a footer with skipfooter=1."
         )
     design_rows, output_rows = rows[0], rows[1][pair_rows(labels[1], labels[0], "the outputs", "the design")]
     has_inputs, has_outputs = filled[0][design_rows], filled[1][output_rows]
@@ -70,7 +76,7 @@ def present(
         blank = design.columns[design.isna().all()]
         remedy = "Add runs, or keep those that lack only some outputs with keep_incomplete=True."
         raise ValueError(
-            f"An ensemble needs at least 2 complete runs, but has {runs.sum()} among {counted(len(runs), 'row')}. "
+            f"An ensemble needs at least 2 complete runs, but has {runs.sum()} of {len(runs)}. "
             + (f"Drop the design's empty column {listed(blank)}." if len(blank) else remedy)
         )
     dropped = []
@@ -81,9 +87,8 @@ def present(
             f"{counted((~runs).sum(), 'run')} with missing values (row {listed(design.index[~runs])})"
         )
     if dropped:
-        warn(
-            f"Dropped {' and '.join(dropped)}, leaving {runs.sum()} runs of {counted(columns.sum(), 'output')}."
-        )
+        left = f"{runs.sum()} runs of {counted(columns.sum(), 'output')}"
+        warn(f"Dropped {' and '.join(dropped)}, leaving {left}.")
     return runs, columns
 
 
@@ -91,16 +96,16 @@ def run_noise(sd: Any, outputs: pd.DataFrame, grid: OutputIndex, run_dimension: 
     """Return ``sd`` in the shape and order of the outputs table."""
     table = outputs_table(sd, run_dimension, "sd")
     n_runs, n_outputs = outputs.shape
-    if np.ndim(sd) == 1 and table.shape == (n_outputs, 1) and n_outputs > 1:
+    if table.shape == (n_outputs, 1) and n_outputs > 1 and np.ndim(sd) == 1:
         if n_runs == n_outputs and table.iloc[:, 0].nunique() > 1:
             raise ValueError(
-                f"There are {n_runs} runs and as many outputs, so sd could be one for each of either. Give it "
-                f"the shape ({n_runs}, 1) for one for each run, or (1, {n_runs}) for one for each output."
+                f"There are {n_runs} runs and as many outputs, so sd could be one for each of either. Give "
+                f"it the shape ({n_runs}, 1) for the runs, or (1, {n_runs}) for the outputs."
             )
         table = table.T
     if table.shape[0] not in (1, n_runs) or table.shape[1] not in (1, n_outputs):
         raise ValueError(
-            f"sd has shape {np.shape(sd)}. Give a number, one for each of the {n_runs} runs or of the "
+            f"sd has shape {table.shape}. Give a number, one for each of the {n_runs} runs or of the "
             f"{n_outputs} outputs, or a table shaped like the outputs."
         )
     if len(table) > 1:

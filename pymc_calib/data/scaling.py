@@ -40,8 +40,8 @@ def read_scale(scale: Any, header: pd.Index, grid: OutputIndex) -> ScaleChoice:
         return np.full(len(grid), values.item())
     if values.size != len(grid) or 1 not in values.shape:
         raise ValueError(
-            f"scale has shape {np.shape(scale)}. Give a number, one for each of the {len(grid)} outputs, or a "
-            "dict by series."
+            f"scale has shape {np.shape(scale)}. Give a number, one for each of the {len(grid)} outputs, or "
+            "a dict by series."
         )
     return values.ravel()[output_order(table.columns if len(table) == 1 else table.index, header, grid)]
 

@@ -9,6 +9,9 @@ import xarray as xr
 
 from pymc_calib.data.messages import listed
 
+# Marks the row numbers of an array or list, which has no labels that could disagree with a table's.
+_POSITION = "(position)"
+
 
 def as_table(data: Any, what: str) -> pd.DataFrame:
     """Return data as a DataFrame with its own labels, if any. One-dimensional data is one column."""
@@ -17,9 +20,9 @@ def as_table(data: Any, what: str) -> pd.DataFrame:
     if isinstance(data, pd.Series):
         return data.to_frame()
     if isinstance(data, pd.MultiIndex):
-        return data.to_frame(index=False)
+        return _by_position(data.to_frame(index=False))
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
-        return pd.Series(data).to_frame()
+        return _by_position(pd.Series(data).to_frame())
     if isinstance(data, xr.Dataset):
         return _from_columns({name: data[name] for name in data.data_vars}, what)
     if isinstance(data, xr.DataArray) and data.ndim in (1, 2):
@@ -27,7 +30,22 @@ def as_table(data: Any, what: str) -> pd.DataFrame:
         return as_table(table.rename(data.name) if isinstance(table, pd.Series) else table, what)
     if isinstance(data, Mapping):
         return _from_columns(data, what)
-    return _from_array(data, what)
+    return _by_position(_from_array(data, what))
+
+
+def _by_position(table: pd.DataFrame) -> pd.DataFrame:
+    table.index = positions(len(table))
+    return table
+
+
+def positions(length: int) -> pd.Index:
+    """Return row labels that pair with any others by position."""
+    return pd.RangeIndex(length, name=_POSITION)
+
+
+def is_positional(labels: pd.Index) -> bool:
+    """Say whether rows came from an array or a list, and not from a table with labels."""
+    return labels.name == _POSITION
 
 
 def _from_array(data: Any, what: str) -> pd.DataFrame:
@@ -50,9 +68,7 @@ def _from_array(data: Any, what: str) -> pd.DataFrame:
             f"There are {array.ndim} dimensions in {what}. Reshape it to a table of rows and columns."
         )
     if array.ndim == 0 and array.dtype.kind in "OU":
-        raise TypeError(
-            f"Give {what} as a table, array or list, not {data!r}. Read a file with pd.read_csv first."
-        )
+        raise TypeError(f"Give {what} as a table, array or list, not {data!r}. Read files with pd.read_csv.")
     if array.dtype.kind == "U" and not isinstance(data, np.ndarray):
         array = np.array(data, dtype=object)  # Keeps numbers that stand beside text.
     if array.dtype.kind == "S":
@@ -66,7 +82,11 @@ def _from_columns(columns: Mapping[Any, Any], what: str) -> pd.DataFrame:
         name: as_table([column] if pd.api.types.is_scalar(column) else column, f"{name!r} in {what}")
         for name, column in columns.items()
     }
-    longest = max(tables.values(), key=len, default=pd.DataFrame())
+    longest = max(
+        tables.values(),
+        key=lambda table: (len(table), not is_positional(table.index)),
+        default=pd.DataFrame(),
+    )
     for name, table in tables.items():
         if table.shape[1] != 1 or len(table) not in (1, len(longest)):
             raise ValueError(
@@ -100,15 +120,15 @@ def rows_like(table: pd.DataFrame, labels: pd.Index, what: str, other: str) -> p
 def pair_rows(own: pd.Index, labels: pd.Index, what: str, other: str) -> np.ndarray:
     """Return the positions in ``own`` of the rows that go with ``labels``, which is as long."""
     in_order = np.arange(len(own))
-    if own.equals(labels):
+    if is_positional(own) or is_positional(labels) or own.equals(labels):
         return in_order
     if is_unlabelled(own) or is_unlabelled(labels):
         # Row numbers out of order mean that one table was sorted or shuffled, and perhaps not the other.
         labelled = labels if is_unlabelled(own) else own
         if labelled.dtype.kind not in "iu" or not labelled.is_unique or labelled.is_monotonic_increasing:
             return in_order
-    elif own.is_unique and labels.is_unique and (positions := own.get_indexer(labels)).min() >= 0:
-        return positions
+    elif own.is_unique and labels.is_unique and (rows := own.get_indexer(labels)).min() >= 0:
+        return rows
     first = next((row for row in in_order if own[row] != labels[row]), 0)
     raise ValueError(
         f"The row labels of {what} ({listed(own[first:], most=3)}) disagree with those of {other} "

@@ -1,0 +1,69 @@
+"""Runs that each say where their values lie, interpolated to one grid."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.numbers import to_floats
+from pymc_calib.data.outputs import coordinates_of
+from pymc_calib.data.tables import as_table, positions
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+def has_own_grids(outputs: Any) -> bool:
+    """Say whether the outputs are a list of runs that each say where their values lie."""
+    runs = [run for run in outputs if run is not None] if isinstance(outputs, list | tuple) else []
+    return bool(runs) and all(_places_and_values(run) is not None for run in runs)
+
+
+def _places_and_values(run: Any) -> tuple[Any, Any] | None:
+    if isinstance(run, Mapping):
+        return list(run), list(run.values())
+    if isinstance(run, xr.DataArray) and run.coords and run.ndim:
+        return coordinates_of(run), run.to_numpy().ravel()
+    if isinstance(run, pd.Series) and not run.index.identical(pd.RangeIndex(len(run))):
+        return run.index, run.to_numpy()
+    if isinstance(run, list | tuple) and len(run) == 2 and not np.isscalar(run[1]) and np.ndim(run[1]) == 1:
+        return run[0], run[1]
+    return None
+
+
+def on_common_grid(runs: Any, index: Any, *, keep_incomplete: bool) -> tuple[pd.DataFrame, OutputIndex]:
+    """Interpolate runs with grids of their own to the index. A run of None has failed."""
+    curves = {row: curve for row, run in enumerate(runs) if (curve := _places_and_values(run))}
+    grid = OutputIndex.read(next(iter(curves.values()))[0] if index is None else index).renumbered()
+    grid.check_as_grid()
+    outputs = np.full((len(runs), len(grid)), np.nan)
+    previous = None
+    for row, (places, run) in curves.items():
+        try:
+            if previous is None or not np.array_equal(places, previous):
+                matrix, inside = _weights(places, grid, exactly=index is None, partly=keep_incomplete)
+                previous = places
+            values = to_floats(as_table(run, "its outputs"), "its outputs").ravel()
+            if len(values) != matrix.shape[1]:
+                raise ValueError(f"It has {len(values)} values for {matrix.shape[1]} points.")
+        except ValueError as error:
+            raise ValueError(f"Run {row} cannot be placed on the index. {error}") from error
+        outputs[row, inside] = (matrix @ values)[inside]
+    return pd.DataFrame(outputs, positions(len(runs))), grid
+
+
+def _weights(
+    places: Any, grid: OutputIndex, *, exactly: bool, partly: bool
+) -> tuple["csr_array", np.ndarray]:
+    """Return the matrix from a run's own points to the grid, and the grid's points that it reaches."""
+    own = OutputIndex.read(places).renumbered()
+    own.check_as_grid()
+    located = own.locate(grid)
+    if exactly and (len(own) != len(grid) or (own.rows_of(located) < 0).any()):
+        raise ValueError("The runs' grids differ, so pass index= with the points to interpolate to.")
+    if partly:
+        return own.interpolation_within(located)
+    return own.interpolation(located), np.ones(len(grid), dtype=bool)
