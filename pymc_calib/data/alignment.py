@@ -82,6 +82,11 @@ def align(observations: Observations, ensemble: Ensemble) -> AlignedObservations
     rows = _on_kept_outputs(placed, ensemble)
     index = ensemble.index.locate(placed.take(rows))
     interpolation = ensemble.index.interpolation(index)
+    if ensemble.is_numbered and (index.coordinates % 1 != 0).any():
+        warn(
+            "The ensemble has no index, so its outputs lie at 0, 1, 2, ..., but observations lie between "
+            "those. Say where the outputs lie with Ensemble(..., index=)."
+        )
     values = observations.values[rows]
     if ensemble.log_outputs and (values <= 0).any():
         raise ValueError(

@@ -78,7 +78,7 @@ def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Names) -> InputSp
     categories = {}
     for name, on_log_scale in zip(names, log, strict=True):
         column = design[name]
-        if column.nunique() == 1:
+        if _is_constant(column):
             raise ValueError(
                 f"The design's column {name!r} is constant: it is {shown(column.iloc[0])} in every run, so "
                 "its effect cannot be learned. Drop the column."
@@ -99,6 +99,12 @@ def input_space(design: pd.DataFrame, bounds: Any, log_inputs: Names) -> InputSp
             )
     lower, upper = np.transpose(limits)
     return InputSpace(names, lower, upper, log, categories)
+
+
+def _is_constant(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.nunique() == 1
+    return column.max() - column.min() <= 4 * np.spacing(column.abs().max())
 
 
 def _check_run_number(name: str, values: np.ndarray) -> None:

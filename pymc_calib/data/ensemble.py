@@ -82,6 +82,8 @@ class Ensemble(Frozen):
     given_index: OutputIndex
     given_names: np.ndarray | None
     kept_outputs: np.ndarray
+    # Whether the index is only the columns' numbers, because nothing said where the outputs lie.
+    is_numbered: bool
     _values: np.ndarray
     _scale_choice: ScaleChoice
 
@@ -102,11 +104,12 @@ class Ensemble(Frozen):
         design = read_design(design, bounds, categorical)
         if has_own_grids(outputs):
             table, grid = on_common_grid(outputs, index, keep_incomplete=keep_incomplete)
-            order = np.arange(len(grid))
+            order, numbered = np.arange(len(grid)), False
         else:
             table = outputs_table(outputs, design.index.name, "the outputs")
             refuse_transposed(design, table)
             grid, order = output_grid(table, index)
+            numbered = index is None and table.columns.name is None and is_unlabelled(table.columns)
         table = pd.DataFrame(to_floats(table, "the outputs"), table.index, table.columns, copy=False)
         design_rows, output_rows = paired_rows(design, table)
         runs, columns = present(
@@ -126,6 +129,7 @@ class Ensemble(Frozen):
             if is_unlabelled(table.columns)
             else np.array([*map(tidy, table.columns)])[order],
             kept_outputs=np.flatnonzero(columns[order]),
+            is_numbered=numbered,
             index=grid.take(kept).renumbered(),
             log_outputs=bool(log_outputs),
             _scale_choice=choice if isinstance(choice, str) else choice[kept],
@@ -155,8 +159,7 @@ class Ensemble(Frozen):
         self, inputs: InputSpace, values: np.ndarray, outputs: np.ndarray, sd: np.ndarray | None
     ) -> Self:
         new = object.__new__(type(self))
-        shared = ("given_index", "given_names", "kept_outputs", "index", "log_outputs", "_scale_choice")
-        new._set(**{name: getattr(self, name) for name in shared})
+        new._set(**{name: getattr(self, name) for name in ("given_index", "index", *_SAME_FOR_ANY_RUNS)})
         new._set_runs(inputs, values, outputs, sd, self.center)
         return new
 
@@ -275,10 +278,8 @@ class Ensemble(Frozen):
         )
 
 
-_STORED = (
-    *("_values", "outputs", "sd", "center", "scale"),
-    *("log_outputs", "given_names", "kept_outputs", "_scale_choice"),
-)
+_SAME_FOR_ANY_RUNS = ("log_outputs", "given_names", "kept_outputs", "is_numbered", "_scale_choice")
+_STORED = ("_values", "outputs", "sd", "center", "scale", *_SAME_FOR_ANY_RUNS)
 
 
 def _check_cells(outputs: pd.DataFrame, sd: np.ndarray | None, *, log_outputs: bool) -> None:

@@ -1,6 +1,7 @@
 """The user's arrays, lists and tables as DataFrames, and the pairing of their rows."""
 
 from collections.abc import Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -55,12 +56,17 @@ def _from_array(data: Any, what: str) -> pd.DataFrame:
         and all(isinstance(row, Mapping | pd.Series) for row in data)
     ):
         return pd.DataFrame([dict(row) for row in data])
+    if isinstance(data, date | timedelta):
+        data = [data]
+    masked = isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data))
     try:
-        array = np.asanyarray(data)
+        array = np.ma.array(data) if masked else np.asanyarray(data)
     except ValueError as error:
         raise ValueError(
             f"The rows of {what} differ in length. Give each the same number of values."
         ) from error
+    if not array.dtype.isnative:  # As from FITS and Fortran files; pandas cannot work with it.
+        array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype.names:
         return pd.DataFrame(array)
     if array.ndim > 2:
@@ -122,7 +128,8 @@ def pair_rows(own: pd.Index, labels: pd.Index, what: str, other: str) -> np.ndar
     in_order = np.arange(len(own))
     if is_positional(own) or is_positional(labels) or own.equals(labels):
         return in_order
-    if is_unlabelled(own) or is_unlabelled(labels):
+    named_alike = own.name is not None and own.name == labels.name
+    if not named_alike and (is_unlabelled(own) or is_unlabelled(labels)):
         # Row numbers out of order mean that one table was sorted or shuffled, and perhaps not the other.
         labelled = labels if is_unlabelled(own) else own
         if labelled.dtype.kind not in "iu" or not labelled.is_unique or labelled.is_monotonic_increasing:

@@ -57,6 +57,7 @@ SAME_RUNS = {
     "concatenated and fresh": lambda x, y: (x.set_axis([0, 1, 2, 3] * 2), y),
     "concatenated with keys": lambda x, y: (pd.concat([x[:4], x[4:]], keys=["a", "b"]), y),
     "paired by label": lambda x, y: (x.set_axis(NAMES), y.set_axis(NAMES).iloc[SHUFFLE]),
+    "paired by run number": lambda x, y: (x.rename_axis("run"), y.rename_axis("run").iloc[SHUFFLE]),
     "empty rows in one": lambda x, y: (x, y.reindex([0, 1, -1, *range(2, 8)]).reset_index(drop=True)),
 }
 
@@ -98,6 +99,7 @@ BAD_RUNS = {
     r"na_values=\['#DIV/0!'\]": lambda x, y: (x, with_cell(y, "#DIV/0!", object)),
     "complex": lambda x, y: (x, y * 1j),
     "'mass' is constant": lambda x, y: (x.assign(mass=2.0), y),
+    "'size' is constant": lambda x, y: (x.assign(size=[0.3, 0.1 + 0.2] * 4), y),
     "'run_id' looks like a run number": lambda x, y: (x.assign(run_id=SHUFFLE), y),
     "'Run' looks like a run number": lambda x, y: (x.assign(Run=[1, 2, 3, 4] * 2), y),
     "'run' looks like a run number": lambda x, y: (x, pd.DataFrame({"run": range(8), "y": y[1.0]})),
@@ -187,9 +189,11 @@ def test_missing_values_are_dropped_with_one_warning(design, outputs):
     assert_array_equal(ensemble.design, design.drop([2, 6]))
 
 
-def test_masked_values_are_missing(design, outputs):
+@pytest.mark.parametrize("form", [np.asanyarray, list])
+def test_masked_values_are_missing(form, design, outputs):
+    masked = form(np.ma.masked_equal(with_cell(outputs, -999), -999))
     with pytest.warns(UserWarning, match=r"1 run.*row 5"):
-        assert Ensemble(design, np.ma.masked_equal(with_cell(outputs, -999), -999)).n_runs == 7
+        assert Ensemble(design, masked).n_runs == 7
 
 
 def test_incomplete_runs_can_be_kept(design, outputs):

@@ -36,7 +36,7 @@ def test_labels_split_experiments_with_equal_controls(ensemble, field):
     aligned = align(Observations(field.value, experiment=list("zyxzx"), **options), ensemble)
     assert aligned.experiment_labels == ("z", "y", "x")
     assert aligned.unit_controls.tolist() == [[0.6], [0.6], [0.3]]
-    with pytest.raises(ValueError, match="'slope' varies within experiment 'new': 0.6, 0.3"):
+    with pytest.raises(ValueError, match=r"'slope' varies within experiment 'new': 0\.6, 0\.3"):
         align(Observations(field.value, experiment=field.camera, **options), ensemble)
 
 
@@ -126,6 +126,20 @@ def test_categorical_controls(design, outputs):
     assert aligned.unit_controls.tolist() == [[1], [0]]
     with pytest.raises(ValueError, match=r"'argon'\. Use one of 'air', 'neon'"):
         align(Observations(1, controls={"gas": "argon"}), ensemble)
+
+
+def test_interpolating_between_mere_column_numbers_warns(design, outputs):
+    observations = Observations(1, index=2.5)
+    with pytest.warns(UserWarning, match="The ensemble has no index"):
+        align(observations, Ensemble(design, outputs.to_numpy()))
+    align(observations, Ensemble(design, outputs.to_numpy(), index=range(4)))
+
+
+def test_big_endian_arrays_and_a_single_date():
+    shots = np.array([104, 105], dtype=">i4")
+    observations = Observations(shots.astype(">f4"), index=pd.Timestamp("2024-05-01"), experiment=shots)
+    assert observations.experiment_labels == (104, 105)
+    assert observations.index.labels() == ["2024-05-01"] * 2
 
 
 def test_a_control_just_outside_the_design_warns(ensemble):
