@@ -19,6 +19,7 @@ from pymc_calib.storage.records import Record
 SECONDS_PER_SEGMENT = 0.25
 # Segments lengthen for a step with a large state, so that copying it out takes at most this share of time.
 _SHARE_FOR_CAPTURE = 0.01
+_DRAWS_PER_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -100,17 +101,14 @@ class ChainRunner:
 
     def advance(self, state: ChainState, seconds: float) -> Segment:
         """Iterate for about ``seconds``. An error is returned, so that the draws before it are not lost."""
-        draws: list[tuple[list[np.ndarray], StatsType]] = []
+        draws = _Draws(self._recorder, self.steps, state.layout)
         try:
             reached = self._iterate(state, time.monotonic() + max(seconds, self._shortest_segment), draws)
         except (Exception, KeyboardInterrupt) as error:
-            return Segment(state.chain, self._rows(draws, state.layout), error=error)
-        rows = self._rows(draws, state.layout)
-        return Segment(
-            state.chain, rows, reached if rows is None else replace(reached, layout=layout_of(rows))
-        )
+            return Segment(state.chain, draws.rows(), error=error)
+        return Segment(state.chain, draws.rows(), replace(reached, layout=draws.layout))
 
-    def _iterate(self, state: ChainState, deadline: float, draws: list) -> ChainState:
+    def _iterate(self, state: ChainState, deadline: float, draws: "_Draws") -> ChainState:
         self._take_up(state)
         point, iteration = _as_arrays(state.point), state.iteration
         while iteration < self.tune + self.draws:
@@ -118,8 +116,7 @@ class ChainRunner:
                 self._compound.stop_tuning()
             point, stats = self._step(point)
             if iteration >= self.tune:
-                observed = self._recorder.observe(point, [self._seed, state.chain, iteration])
-                draws.append((observed, [_copied(reported) for reported in stats]))
+                draws.add(point, stats, seed=[self._seed, state.chain, iteration])
             iteration += 1
             if time.monotonic() >= deadline:
                 break
@@ -151,11 +148,31 @@ class ChainRunner:
             for step, step_state in zip(self.steps, state.steps, strict=True):
                 restore_state(step, step_state, tune=self.tune, draws=self.draws)
 
-    def _rows(self, draws: list, layout: Layout | None) -> np.ndarray | None:
-        if not draws:
-            return None
-        values = self._recorder.complete([observed for observed, _ in draws])
-        return make_rows(values, [stats for _, stats in draws], self.steps, layout)
+
+class _Draws:
+    """A segment's draws, which are turned into rows a batch at a time."""
+
+    def __init__(self, recorder: Recorder, steps: list[BlockedStep], layout: Layout | None) -> None:
+        self.layout = layout
+        self._recorder, self._steps = recorder, steps
+        self._waiting: list[tuple[list[np.ndarray], StatsType]] = []
+        self._batches: list[np.ndarray] = []
+
+    def add(self, point: PointType, stats: StatsType, *, seed: list[int]) -> None:
+        self._waiting.append((self._recorder.observe(point, seed), [_copied(each) for each in stats]))
+        if len(self._waiting) == _DRAWS_PER_BATCH:
+            self._convert()
+
+    def rows(self) -> np.ndarray | None:
+        if self._waiting:
+            self._convert()
+        return np.concatenate(self._batches) if self._batches else None
+
+    def _convert(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        values = self._recorder.complete([observed for observed, _ in waiting])
+        self._batches.append(make_rows(values, [stats for _, stats in waiting], self._steps, self.layout))
+        self.layout = self.layout or layout_of(self._batches[0])
 
 
 def _as_arrays(point: PointType) -> PointType:

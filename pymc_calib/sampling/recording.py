@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pymc.blocking import PointType
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.compile.mode import Mode
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import toposort
@@ -16,8 +17,19 @@ from pytensor.tensor.shape import Reshape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 # These act on each draw of a batch alone, so a draw's bits do not depend on the batch that it fell in.
-_BATCHED_OPS = (Elemwise, DimShuffle, Subtensor, AdvancedSubtensor, CAReduce, Reshape, Join, MakeVector)
-_NUMPY_MODE = Mode(linker="py", optimizer="stabilize")
+_BATCHED_OPS = (
+    ViewOp,
+    Elemwise,
+    DimShuffle,
+    Subtensor,
+    AdvancedSubtensor,
+    CAReduce,
+    Reshape,
+    Join,
+    MakeVector,
+)
+# The Ops that the excluded rewrites bring in, such as Softmax, would call the C compiler.
+_NUMPY_MODE = Mode(linker="py", optimizer="stabilize").excluding("symbolic_op_recognition")
 
 
 class Recorder:

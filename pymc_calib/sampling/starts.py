@@ -35,7 +35,9 @@ def initvals_by_chain(
         )
     shapes = model.eval_rv_shapes() if any(named) else {}
     for name, value in (item for each in named for item in each.items()):
-        if not isinstance(value, str | Variable) and np.shape(value) != (shape := tuple(map(int, shapes[name]))):
+        if not isinstance(value, str | Variable) and np.shape(value) != (
+            shape := tuple(map(int, shapes[name]))
+        ):
             raise ValueError(f"`initvals` gives {name!r} the shape {np.shape(value)}, but it needs {shape}.")
     return named
 

@@ -2,6 +2,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
 
 from pymc_calib.sampling.recording import Recorder
 
@@ -22,7 +23,7 @@ def model():
             "summed": pt.sin(x).T.sum(axis=1),
             "reshaped": x.reshape((6, 2)),
             "joined": pt.concatenate([bounded, pt.stack([x[0, 0], 1.0])]),
-            "product": x @ bounded,
+            "running": pt.cumsum(bounded),
             "constant": pm.Data("data", np.arange(2.0)) + 1,
         }.items():
             pm.Deterministic(name, graph)
@@ -50,12 +51,16 @@ def record(recorder, points):
 def test_values_are_those_of_pymc_at_each_point(model, recorder, points):
     variables = model.free_RVs + model.deterministics
     evaluate = model.compile_fn(
-        model.replace_rvs_by_values(variables), inputs=model.value_vars, mode="FAST_COMPILE"
+        model.replace_rvs_by_values(variables), inputs=model.value_vars, mode=Mode("py", None)
     )
     recorded = record(recorder, points)
     for variable, expected in zip(variables, zip(*map(evaluate, points), strict=True), strict=True):
         assert recorded[variable.name].shape == np.shape(expected)
         np.testing.assert_allclose(recorded[variable.name], expected, rtol=1e-12, err_msg=variable.name)
+
+
+def test_elementwise_functions_and_indexing_need_no_compiler(recorder, points):
+    assert len(recorder.observe(points[0], [0])) == len(points[0]) + len(["by_a_variable", "running"])
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8, 17])

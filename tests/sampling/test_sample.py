@@ -163,3 +163,9 @@ def test_bad_models(line):
     with pm.Model(), pytest.raises(ValueError, match="named 'draw'"):
         pm.Normal("draw")
         pmc.sample()
+
+
+def test_progress_is_shown_by_default_and_goes_on_from_a_checkpoint(line, tmp_path, capfd):
+    line.sample(draws=10, checkpoint=tmp_path)
+    assert_same_draws(line.sample(progressbar=True, cores=2, checkpoint=tmp_path), line.unbroken)
+    assert capfd.readouterr().err.count("70/70") == 2

@@ -1,0 +1,80 @@
+"""What checkpoints cost, what a second core gains, and how soon a new process makes its first draw."""
+
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import pymc_calib as pmc
+from pymc_calib.sampling.checkpoint import Checkpoint
+from pymc_calib.steps.selection import default_steps
+from tests.sampling.runs import line_model
+
+SECONDS_PER_RUN = 20
+MODELS = {"one at a time": line_model}
+
+
+def seconds_to_sample(model, **options):
+    started = time.perf_counter()
+    pmc.sample(model, chains=2, tune=100, random_seed=1, progressbar=False, **options)
+    return time.perf_counter() - started
+
+
+def seconds_of_saves(model, **options):
+    """Return the time of a run, and of each of its saves. Two runs differ by more noise than saves cost."""
+    saves, save = [], Checkpoint.save
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        save(*arguments)
+        saves.append(time.perf_counter() - started)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Checkpoint, "save", timed):
+        return seconds_to_sample(model, checkpoint=folder, cores=1, **options), saves
+
+
+def seconds_to_first_draw(name):
+    script = (
+        "import sys, pymc_calib as pmc; from tests.benchmarks.checkpoint_cost import MODELS;"
+        "pmc.sample(MODELS[sys.argv[1]](), tune=0, draws=1, chains=1, progressbar=False)"
+    )
+    started = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", script, name], check=True, cwd=Path(__file__).parents[2]
+    )
+    return time.perf_counter() - started
+
+
+def measure(name):
+    model = MODELS[name]()
+    step = default_steps(model)
+    seconds_to_sample(model, step=step, draws=1, cores=1)
+    draws = 100
+    while (seconds := seconds_to_sample(model, step=step, draws=draws, cores=1)) < SECONDS_PER_RUN / 8:
+        draws *= 2
+    draws = int(draws * SECONDS_PER_RUN / seconds)
+    one, two = (seconds_to_sample(model, step=step, draws=draws, cores=cores) for cores in (1, 2))
+    total, saves = seconds_of_saves(model, step=step, draws=draws)
+    early, late = (1000 * np.median(half) for half in np.array_split(saves, 2))
+    first = min(seconds_to_first_draw(name) for _ in range(2))
+    return f"{sum(saves) / total:.2%} | {early:.1f}, {late:.1f} | {one / two:.2f} | {first:.1f}"
+
+
+def main():
+    warnings.simplefilter("ignore", UserWarning)
+    print(
+        "| Model | Time in saves | ms a save: early, late | Two cores against one | Seconds to a first draw |"
+    )
+    print("|---|---|---|---|---|")
+    print("| Target | under 3% | no growth | 1.7 | 5 |")
+    for name in sys.argv[1:] or MODELS:
+        print(f"| {name} | {measure(name)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

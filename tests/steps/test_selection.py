@@ -1,0 +1,42 @@
+import numpy as np
+import pymc as pm
+import pytest
+
+import pymc_calib as pmc
+from pymc_calib.steps.selection import default_steps
+
+
+def chosen(model, **options):
+    return {type(step): {value.name for value in step.vars} for step in default_steps(model, **options)}
+
+
+def simulator_model(fn=np.sin, **options):
+    with pm.Model() as model:
+        output = pmc.Simulator(fn, shape=1, **options)(pm.Normal("theta"))
+        pm.Normal("y", output + pm.Normal("offset"), observed=[0.3])
+    return model
+
+
+def test_a_black_box_gets_steps_that_need_no_gradient():
+    assert chosen(simulator_model()) == {pmc.OneAtATimeMetropolis: {"theta", "offset"}}
+
+
+def test_given_steps_are_kept_and_the_other_variables_are_covered():
+    model = simulator_model()
+    given = pmc.OneAtATimeSlice([model["offset"]], model=model)
+    assert chosen(model, given=given) == {
+        pmc.OneAtATimeSlice: {"offset"},
+        pmc.OneAtATimeMetropolis: {"theta"},
+    }
+
+
+def test_a_jacobian_gets_the_nuts_that_does_not_hide_exceptions():
+    def fragile(theta):
+        if theta[0] > 1.2:
+            raise OverflowError("too steep")
+        return theta
+
+    model = simulator_model(fragile, jacobian=lambda theta: np.eye(1))
+    assert chosen(model) == {pm.NUTS: {"theta", "offset"}}
+    with pytest.raises(pmc.SimulatorError, match="too steep"):
+        pmc.sample(model, chains=1, random_seed=0, progressbar=False)
