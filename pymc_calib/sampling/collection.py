@@ -6,6 +6,7 @@ from contextlib import closing
 from pymc_calib.sampling.chain import Segment
 from pymc_calib.sampling.checkpoint import Checkpoint
 from pymc_calib.sampling.history import ChainHistory
+from pymc_calib.sampling.interrupts import is_interrupt, on_ctrl_c
 from pymc_calib.sampling.workers import SegmentStream
 from pymc_calib.storage.progress import ProgressDisplay
 
@@ -33,6 +34,7 @@ class Collector:
             with (
                 ProgressDisplay(labels, self._total, completed=completed, enabled=progressbar) as display,
                 closing(stream),
+                on_ctrl_c(self._interrupt),
             ):
                 self._follow(stream, display)
         except (Exception, KeyboardInterrupt) as error:
@@ -41,11 +43,12 @@ class Collector:
             try:
                 self._checkpoint.save(self._histories)
             except OSError as error:
-                self._note(error)
+                self.error = self.error or error
 
     def _follow(self, stream: SegmentStream, display: ProgressDisplay) -> None:
         for segment in stream:
-            if segment is not None:
+            # A simulator that swallowed Ctrl-C may have answered wrongly, so that segment is dropped.
+            if segment is not None and not (self.interrupted and segment.error is None):
                 self._add(segment, display)
             if self.interrupted or time.monotonic() >= self._stop_at:
                 return
@@ -63,14 +66,12 @@ class Collector:
             note = "stopped"
         display.update(segment.chain, history.state.iteration, note)
 
+    def _interrupt(self) -> None:
+        self.interrupted = True
+
     def _note(self, error: BaseException) -> None:
-        if _is_interrupt(error):
+        if self.interrupted or is_interrupt(error):
             self.interrupted = True
         elif self.error is None:
             self.error = error
             self._stop_at = time.monotonic() + SECONDS_OF_GRACE
-
-
-def _is_interrupt(error: BaseException | None) -> bool:
-    """Whether Ctrl-C caused ``error``. Inside compiled code it surfaces as a SystemError."""
-    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__cause__))

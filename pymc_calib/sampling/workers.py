@@ -99,6 +99,8 @@ def _serve(runner: ChainRunner, connection: Connection, parents_end: Connection)
     while True:
         for segment in runner.run(connection.recv()):
             connection.send_bytes(segment.to_bytes())
+            if segment.error is not None:
+                return
 
 
 def _stop(workers: list[_Worker]) -> None:

@@ -1,4 +1,5 @@
 import math
+import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -33,6 +34,14 @@ def every_iteration(monkeypatch):
     monkeypatch.setattr(executors, "SECONDS_PER_TASK", 0.0)
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0.0)
     monkeypatch.setattr(checkpoint, "_SHARE_OF_TIME", math.inf)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Let SIGINT interrupt, even if the tests were started in the background, where it is ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

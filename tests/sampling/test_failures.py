@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import resource
 import signal
+from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 import xarray as xr
@@ -19,6 +21,8 @@ from tests.sampling.runs import (
     saved_iterations,
     wait_until,
 )
+
+pytestmark = pytest.mark.usefixtures("ctrl_c")
 
 
 def at_call(number, action):
@@ -112,6 +116,35 @@ def test_ctrl_c_without_a_checkpoint_gives_every_draw(line):
     line.fn.hook = at_call(101, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.warns(UserWarning, match="interrupted.* 19 draws"):
         assert_first_draws_of(line.sample(), line.unbroken)
+
+
+def test_ctrl_c_that_the_simulator_swallows_still_stops_the_run(line, tmp_path, every_iteration):
+    calls = itertools.count(1)
+
+    def careless(theta):
+        if next(calls) == 101:
+            with suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            theta.fill(np.nan)
+
+    line.fn.hook = careless
+    with pytest.warns(UserWarning, match="interrupted.* 19 draws"):
+        line.sample(checkpoint=tmp_path)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_finishes(line, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Sampling was interrupted")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_external_program_outlives_the_run(line, stop):
+    line.fn.hook = pmc.Program(["sleep", "600"], inputs=["a", "b"], templates={"input": "{a} {b}"})
+    with job(lambda: line.sample(cores=2)) as process:
+        parent = psutil.Process(process.pid)
+        wait_until(lambda: sum(child.name() == "sleep" for child in parent.children(recursive=True)) == 2)
+        descendants = parent.children(recursive=True)
+        parent.send_signal(stop)
+        process.join()
+        wait_until(lambda: all(map(has_ended, descendants)))
 
 
 @pytest.mark.parametrize(("cores", "send"), [(1, os.killpg), (2, os.killpg), (2, os.kill)])
