@@ -12,7 +12,7 @@ from pickle import PicklingError
 
 import cloudpickle
 
-from pymc_calib.sampling.blas import one_blas_thread
+from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.sampling.chain import ChainRunner, ChainState, Segment
 from pymc_calib.sampling.workers import SECONDS_TO_WAIT, SegmentStream
 

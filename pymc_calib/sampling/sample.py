@@ -15,6 +15,7 @@ import xarray as xr
 from pymc.sampling.mcmc import get_default_tune_steps
 from pymc.step_methods.compound import BlockedStep, CompoundStep
 
+from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.sampling.arguments import (
     RandomSeed,
     check_arguments,
@@ -23,7 +24,6 @@ from pymc_calib.sampling.arguments import (
     default_cores,
     seed_from,
 )
-from pymc_calib.sampling.blas import one_blas_thread
 from pymc_calib.sampling.chain import ChainRunner
 from pymc_calib.sampling.checkpoint import FORMAT, Checkpoint, saved_run
 from pymc_calib.sampling.collection import Collector

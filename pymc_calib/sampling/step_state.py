@@ -43,6 +43,8 @@ def _encode(value: Any) -> Any:
                 for field in dataclasses.fields(value)
                 if not field.metadata.get("frozen")
             }
+        case dict() if not all(isinstance(key, str) for key in value):
+            return {_TYPE_KEY: "pairs", "value": _encode(list(value.items()))}
         case dict():
             return {key: _encode(item) for key, item in value.items()}
         case RandomGeneratorState():
@@ -74,6 +76,8 @@ def _decode(value: Any) -> Any:
             return {key: _decode(item) for key, item in value.items()}
         case "generator":
             return RandomGeneratorState(*_decode(value["value"]))
+        case "pairs":
+            return dict(_decode(value["value"]))
         case "tuple":
             return tuple(_decode(value["value"]))
         case "rows":

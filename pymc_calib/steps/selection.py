@@ -7,6 +7,7 @@ from pymc.sampling.mcmc import assign_step_methods, instantiate_steppers
 from pymc.step_methods.compound import BlockedStep, CompoundStep, flatten_steps
 from pytensor.graph.basic import Variable
 
+from pymc_calib.models.abc_likelihoods import abc_terms
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
 
@@ -41,6 +42,11 @@ def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[Block
 
 
 def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
+    # Each family of steps is imported only for its own models, which shortens the way to the first draw.
+    if abc_terms(model):
+        from pymc_calib.steps.abc.hamiltonian import HamiltonianABC
+
+        return [HamiltonianABC(variables, model=model)]
     simulators = simulators_behind([model.logp()])
     # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
     if any(simulator.jacobian is None for simulator in simulators):

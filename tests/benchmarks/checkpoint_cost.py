@@ -13,10 +13,10 @@ import numpy as np
 import pymc_calib as pmc
 from pymc_calib.sampling.checkpoint import Checkpoint
 from pymc_calib.steps.selection import default_steps
-from tests.sampling.runs import line_model
+from tests.sampling.runs import abc_model, line_model
 
 SECONDS_PER_RUN = 20
-MODELS = {"one at a time": line_model}
+MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model}
 
 
 def seconds_to_sample(model, **options):

@@ -30,6 +30,20 @@ def line_model(fn=line, *, y=(0.9, 2.1, 2.9), prior_sd=2.0, **options):
     return model
 
 
+def noisy_line(theta, rng):
+    return line(theta) + 0.3 * rng.normal(size=3)
+
+
+def abc_model(fn=noisy_line, *, epsilon=0.1):
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, 2, shape=2)
+        simulator = pmc.Simulator(fn, shape=3, stochastic=True)
+        pmc.SyntheticLikelihood(
+            "y", simulator, theta, observed=[0.9, 2.1, 2.9], epsilon=epsilon, n_simulations=6
+        )
+    return model
+
+
 class Hooked:
     """The line, after a function that a test can swap without compiling anything again."""
 

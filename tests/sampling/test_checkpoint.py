@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import xarray as xr
 import pymc_calib as pmc
 from pymc_calib.sampling import checkpoint
 from tests.sampling.runs import (
+    abc_model,
     assert_first_draws_of,
     assert_same_draws,
     contents,
     job,
     line_model,
+    noisy_line,
     run,
     saved_iterations,
     wait_until,
@@ -96,6 +99,14 @@ def test_other_arguments_are_refused_by_name(line, saved, options, difference):
 def test_another_model_is_refused_by_name(saved, changes, difference):
     model = line_model(**changes)
     assert_refused(saved, f"differs: {difference}\\.", lambda: run(model, draws=15, checkpoint=saved))
+
+
+def test_another_likelihood_free_model_is_refused_by_name(tmp_path):
+    short = partial(run, tune=0, draws=2, chains=1, checkpoint=tmp_path)
+    short(abc_model())
+    assert_refused(tmp_path, "differs: the epsilon of 'y'", lambda: short(abc_model(epsilon=0.2)))
+    shifted = abc_model(lambda theta, rng: noisy_line(theta, rng) + 0.01)
+    assert_refused(tmp_path, "differs: the output of Simulator", lambda: short(shifted))
 
 
 def test_other_steps_are_refused_by_name(line, saved):

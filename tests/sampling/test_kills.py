@@ -11,6 +11,7 @@ import pytest
 import pymc_calib as pmc
 from pymc_calib.steps.selection import default_steps
 from tests.sampling.runs import (
+    abc_model,
     assert_same_draws,
     has_ended,
     job,
@@ -22,7 +23,7 @@ from tests.sampling.runs import (
 
 KILLS = 20
 TUNE = 60
-MODELS = {"one at a time": line_model}
+MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model}
 
 
 def kill_at_a_random_moment(sample, folder, rng, *, while_starting):

@@ -7,7 +7,7 @@ from pymc.step_methods.compound import BlockedStep
 
 import pymc_calib as pmc
 from pymc_calib.sampling.chain import ChainRunner
-from pymc_calib.sampling.step_state import capture_state
+from pymc_calib.sampling.step_state import capture_state, restore_state
 from pymc_calib.storage.records import pack, unpack
 from tests.sampling.runs import assert_same_draws, run
 
@@ -92,6 +92,15 @@ def test_the_state_of_nuts_does_not_grow(normal, tmp_path):
             run(normal, step=STEPS["NUTS"](normal), draws=draws, chains=1, checkpoint=tmp_path)
         sizes.append((tmp_path / "chain_0.npz").stat().st_size)
     np.testing.assert_allclose(*sizes, atol=100)
+
+
+def test_a_steps_memory_keeps_its_types_through_a_file(line):
+    memory = {"by_number": {2: (1, np.float32(0.1))}, "history": [np.ones(2), np.zeros(2)], "empty": []}
+    step = pmc.OneAtATimeMetropolis(model=line.model)
+    step.memory = memory
+    restore_state(step, unpack(pack(capture_state(step))), tune=0, draws=1)
+    assert step.memory is not memory
+    assert repr(step.memory) == repr(memory)
 
 
 def test_steps_that_couple_chains_are_refused(normal):

@@ -4,6 +4,7 @@ import pytest
 
 import pymc_calib as pmc
 from pymc_calib.steps.selection import default_steps
+from tests.sampling.runs import abc_model
 
 
 def chosen(model, **options):
@@ -19,6 +20,10 @@ def simulator_model(fn=np.sin, **options):
 
 def test_a_black_box_gets_steps_that_need_no_gradient():
     assert chosen(simulator_model()) == {pmc.OneAtATimeMetropolis: {"theta", "offset"}}
+
+
+def test_a_likelihood_free_model_gets_one_step_for_everything():
+    assert chosen(abc_model()) == {pmc.HamiltonianABC: {"theta"}}
 
 
 def test_given_steps_are_kept_and_the_other_variables_are_covered():

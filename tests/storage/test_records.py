@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,12 @@ def test_a_record_comes_back_to_the_bit():
     restored = unpack(pack(record))
     np.testing.assert_equal(restored, record)
     assert restored["nested"]["arrays"][0].dtype == np.int8
+
+
+def test_the_bytes_do_not_depend_on_the_time(monkeypatch):
+    first = pack({"x": np.arange(3)})
+    monkeypatch.setattr(time, "time", lambda: 2e9)
+    assert pack({"x": np.arange(3)}) == first
 
 
 @pytest.mark.parametrize("value", [object(), np.array([None]), {1, 2}])
