@@ -21,7 +21,7 @@ def run_identity(
     model: pm.Model, steps: list[BlockedStep], initvals: list[dict[str, Any]], *, seed: int, tune: int
 ) -> Record:
     """Return a run's arguments, and a hash of each part of its model under a label that users recognise."""
-    parts = _model_parts(model) | _data_outside_the_graph(model) | _step_settings(steps)
+    parts = _data_outside_the_graph(model) | _model_parts(model) | _step_settings(steps)
     if any(initvals):
         parts["initvals"] = fingerprint(initvals)
     return {
