@@ -1,0 +1,183 @@
+"""One component's Gaussian process, factored at one setting of its hyperparameters."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.linalg.blas import dsyr, dtrmm, dtrsm, dtrsv
+from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
+
+from pymc_calib.gp.kernel import Kernel
+
+# A row of hyperparameters is beta for each input, then 1/λ_w, 1/λ_s and 1/λ_η.
+VARIANCE, NUGGET, RESIDUAL = -3, -2, -1
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+_NUMBERS_PER_CHUNK = 32_768
+_FEWEST_POINTS_PER_CHUNK = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """The runs' weights on one basis vector φ, with their own noise variance and 1/φ'φ."""
+
+    kernel: Kernel
+    points: np.ndarray
+    weights: np.ndarray
+    noise: np.ndarray
+    residual_share: float
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        return np.ascontiguousarray(self.points.T)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return replace(self, points=self.points[rows], weights=self.weights[rows], noise=self.noise[rows])
+
+    def diagonal(self, hyper: np.ndarray) -> np.ndarray:
+        """Return the variance that each run has on its own."""
+        return self.noise + (hyper[NUGGET] + hyper[RESIDUAL] * self.residual_share)
+
+    def hyper_gradient(self, by_kernel: np.ndarray, by_diagonal: float) -> np.ndarray:
+        """Extend a gradient in (beta, variance) to a whole row of hyperparameters."""
+        return np.append(by_kernel, [by_diagonal, by_diagonal * self.residual_share])
+
+
+class Block:
+    """The exact Gaussian process. If its covariance cannot be factored, ``logp`` is -inf and the rest is void.
+
+    Points are in the kernel's features. Predictions carry the nugget, independently for each point.
+    """
+
+    def __init__(self, component: Component, hyper: np.ndarray) -> None:
+        self.component, self.hyper = component, hyper
+        self._kernel, self._shape = component.kernel, (hyper[:VARIANCE], hyper[VARIANCE])
+        size = len(component.weights)
+        matrix = self._kernel.between(*self._shape, component.points, component.columns, upper=True)
+        matrix.reshape(-1)[:: size + 1] += component.diagonal(hyper)
+        self._factor, failed = dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
+        self.logp = -math.inf
+        if not failed:
+            self._whitened = dtrsv(self._factor, component.weights, lower=1)
+            half_log_determinant = np.log(self._factor.diagonal()).sum()
+            logp = -0.5 * (self._whitened @ self._whitened) - half_log_determinant - size * LOG_ROOT_TWO_PI
+            # OpenBLAS reports no failure for NaN.
+            self.logp = float(logp) if math.isfinite(logp) else -math.inf
+
+    @cached_property
+    def coefficients(self) -> np.ndarray:
+        """C⁻¹w: the mean at a point is its covariance with the runs times these."""
+        return dtrsv(self._factor, self._whitened, lower=1, trans=1)
+
+    def around(self, points: np.ndarray) -> "Block":
+        """Return the exact block that predicts at ``points``."""
+        return self
+
+    def conditional(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean (sets, n) and covariance (sets, n, n) at each set of ``points`` (sets, n, features)."""
+        cross = self._whitened_cross(points.reshape(-1, points.shape[-1])).reshape(*points.shape[:2], -1)
+        covariance = self._kernel.within(*self._shape, self.hyper[NUGGET], points)
+        covariance -= cross @ cross.transpose(0, 2, 1)
+        return cross @ self._whitened, covariance
+
+    def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and variance at each of ``points`` (n, features)."""
+        size = len(self._whitened)
+        mean, explained = np.empty(len(points)), np.empty(len(points))
+        # Multiplying by the inverse is faster than solving, once there are enough points to pay for it.
+        inverse = dtrtri(self._factor, lower=1)[0] if len(points) > 2 * size else None
+        for chunk in _chunks(len(points), size):
+            if inverse is None:
+                cross = self._whitened_cross(points[chunk])
+                mean[chunk] = cross @ self._whitened
+            else:
+                cross = self._cross(points[chunk])
+                mean[chunk] = cross @ self.coefficients
+                cross = dtrmm(1.0, inverse, cross.T, lower=1, overwrite_b=1).T
+            explained[chunk] = np.vecdot(cross, cross)
+        variance = self._kernel.diagonal(self.hyper[VARIANCE], points) - explained
+        return mean, variance.clip(min=0) + self.hyper[NUGGET]
+
+    def mean(self, points: np.ndarray) -> np.ndarray:
+        """Return the mean alone, which is far cheaper than :meth:`marginal` for many runs."""
+        chunks = _chunks(len(points), len(self._whitened))
+        return np.concatenate([self._cross(points[chunk]) @ self.coefficients for chunk in chunks])
+
+    def at_point(self, point: np.ndarray, *, variance: bool, slopes: bool) -> np.ndarray:
+        """Return a row for the mean and one for the variance: the value, then its gradient; 0 if not asked for."""
+        points, out = point[None], np.zeros((2, len(point) + 1))
+        if variance:
+            out[:, 0] = np.ravel(self.marginal(points))
+        else:
+            out[0, 0] = self._cross(points)[0] @ self.coefficients
+        if slopes:
+            columns, weights = self.component.columns, self.coefficients[None]
+            out[0, 1:] = self._kernel.pull_back_between(*self._shape, points, columns, weights)[1][0]
+        if slopes and variance:
+            out[1, 1:] = self.pull_back(points, np.zeros(1), np.ones((1, 1)))[0][0]
+        return out
+
+    def leave_one_out(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and variance of each chosen run's weight, noise included, given the other runs."""
+        precision = dpotri(self._factor, lower=1)[0].diagonal()[rows]
+        return self.component.weights[rows] - self.coefficients[rows] / precision, 1 / precision
+
+    def gradient(self) -> np.ndarray:
+        """Return the gradient of ``logp`` in the hyperparameters."""
+        return self._pull_back_runs(self._twice_own_adjoint())
+
+    def pull_back(
+        self, points: np.ndarray, by_mean: np.ndarray, by_covariance: np.ndarray, *, hyper: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Carry gradients in one set's :meth:`conditional` back to its ``points`` (n, features).
+
+        With ``hyper``, the second result is the gradient in the hyperparameters, that of ``logp`` included.
+        """
+        solved = _solve(self._factor, self._whitened_cross(points), transposed=True)
+        spread = by_covariance @ solved
+        weights = by_mean[:, None] * self.coefficients - 2 * spread
+        columns = self.component.columns
+        by_cross, by_points = self._kernel.pull_back_between(*self._shape, points, columns, weights)
+        by_within, by_own = self._kernel.pull_back_within(*self._shape, points[None], by_covariance[None])
+        gradient = np.zeros(len(self.hyper))
+        if hyper:
+            half = solved.T @ (spread - by_mean[:, None] * self.coefficients)
+            gradient = self._pull_back_runs(self._twice_own_adjoint() + half + half.T)
+            gradient[:NUGGET] += by_cross + by_within
+            gradient[NUGGET] += by_covariance.trace()
+        return by_points + by_own[0], gradient
+
+    def _cross(self, points: np.ndarray) -> np.ndarray:
+        return self._kernel.between(*self._shape, points, self.component.columns)
+
+    def _whitened_cross(self, points: np.ndarray) -> np.ndarray:
+        return _solve(self._factor, self._cross(points))
+
+    def _twice_own_adjoint(self) -> np.ndarray:
+        """Return αα' - C⁻¹, in the upper triangle."""
+        adjoint = dsyr(-1.0, self.coefficients, a=dpotri(self._factor, lower=1)[0], lower=1, overwrite_a=1)
+        return np.negative(adjoint, out=adjoint).T
+
+    def _pull_back_runs(self, twice_adjoint: np.ndarray) -> np.ndarray:
+        # The upper triangle stands for both, so only the diagonal is halved.
+        component = self.component
+        twice_adjoint.reshape(-1)[:: len(twice_adjoint) + 1] /= 2
+        by_kernel, _ = self._kernel.pull_back_between(
+            *self._shape, component.points, component.columns, twice_adjoint, upper=True
+        )
+        return component.hyper_gradient(by_kernel, twice_adjoint.trace())
+
+
+def _solve(factor: np.ndarray, rows: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+    """Solve a triangular system for each of ``rows``, which are overwritten."""
+    if len(rows) == 1:
+        return dtrsv(factor, rows[0], lower=1, trans=transposed, overwrite_x=1)[None]
+    return dtrsm(1.0, factor, rows.T, lower=1, trans_a=transposed, overwrite_b=1).T
+
+
+def _chunks(n_points: int, n_runs: int) -> list[slice]:
+    """Split points so that their covariance with the runs stays in the processor's cache."""
+    step = max(_NUMBERS_PER_CHUNK // n_runs, _FEWEST_POINTS_PER_CHUNK)
+    return [slice(start, start + step) for start in range(0, n_points, step)]

@@ -1,0 +1,180 @@
+"""The joint density of runs and observations, as p(runs) p(observations | runs)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_calib.gp.block import RESIDUAL, Block, Component
+from pymc_calib.gp.kernel import Kernel
+from pymc_calib.gp.neighbours import AnyBlock, make_block
+from pymc_calib.gp.observed import Conditioned
+from pymc_calib.gp.projection import Projection
+
+
+class Inputs(NamedTuple):
+    """What the density depends on. Each may have leading axes, for several sets."""
+
+    hyper: np.ndarray  # (components, inputs + 3); no rows if the hyperparameters are fixed
+    points: np.ndarray  # (experiments, features)
+    discrepancy: np.ndarray  # beta for each control, then the variance
+    multipliers: np.ndarray  # (noise groups,)
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """The runs on a basis, and what it leaves out of them."""
+
+    components: Sequence[Component]
+    residual_count: int
+    residual_sum_of_squares: float
+    n_neighbours: int | None = None
+
+    def block(self, component: int, hyper: np.ndarray) -> AnyBlock:
+        return make_block(self.components[component], hyper, self.n_neighbours)
+
+    def blocks(self, hyper: np.ndarray) -> list[AnyBlock]:
+        return [self.block(component, row) for component, row in enumerate(hyper)]
+
+    def residual_term(self, variance: float) -> tuple[float, float]:
+        """Return the log density of what the basis leaves out, and its slope in 1/λ_η."""
+        if not self.residual_count:
+            return 0.0, 0.0
+        misfit = self.residual_sum_of_squares / variance
+        value = -(self.residual_count * math.log(2 * math.pi * variance) + misfit) / 2
+        return value, (misfit - self.residual_count) / (2 * variance)
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """The observations, and the discrepancy's Gaussian processes over the experiments' ``controls``."""
+
+    projection: Projection
+    kernel: Kernel
+    controls: np.ndarray
+
+
+class Likelihood:
+    """With ``fixed_hyper``, p(runs) is a constant and is left out. Without a ``field``, it is all there is.
+
+    ``modular`` leaves it out too: the hyperparameters then vary over draws that already account for it.
+    """
+
+    def __init__(
+        self, runs: Runs, field: Field | None, *, fixed_hyper: np.ndarray | None = None, modular: bool = False
+    ) -> None:
+        self.runs, self.field, self.fixed_hyper = runs, field, fixed_hyper
+        self.counts_runs = fixed_hyper is None and not modular
+        kernel = runs.components[0].kernel
+        self._shapes = Inputs(
+            *map(
+                np.array,
+                [
+                    (len(runs.components) if fixed_hyper is None else 0, kernel.n_inputs + 3),
+                    (field.projection.n_experiments if field else 0, len(kernel.input_of_feature)),
+                    (field.kernel.n_inputs + 1 if field else 0,),
+                    (field.projection.n_groups if field else 0,),
+                ],
+            )
+        )
+        ends = np.cumsum([shape.prod() for shape in self._shapes]).tolist()
+        self._layout = [
+            (slice(start, end), tuple(shape.tolist()))
+            for start, end, shape in zip([0, *ends], ends, self._shapes, strict=False)
+        ]
+        self.size: int = ends[-1]
+
+    def __getstate__(self) -> dict:
+        return {name: value for name, value in vars(self).items() if name != "fixed_blocks"}
+
+    @cached_property
+    def fixed_blocks(self) -> list[AnyBlock]:
+        return [] if self.fixed_hyper is None else self.runs.blocks(self.fixed_hyper)
+
+    def unpack(self, packed: np.ndarray) -> Inputs:
+        """Split the last axis, which holds each of the inputs raveled."""
+        lead = packed.shape[:-1]
+        return Inputs(
+            *(np.ascontiguousarray(packed[..., at]).reshape(lead + shape) for at, shape in self._layout)
+        )
+
+    def runs_logp(self, blocks: Sequence[AnyBlock]) -> float:
+        """Return the runs' term, or -inf if a block could not be factored."""
+        total = sum(block.logp for block in blocks if isinstance(block, Block))
+        if self.counts_runs:
+            return total + self.runs.residual_term(blocks[0].hyper[RESIDUAL])[0]
+        return 0.0 if total > -math.inf else total
+
+    def latent_moments(
+        self, blocks: Sequence[AnyBlock], points: np.ndarray, discrepancy: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the latents' mean (latents, sets, experiments) and covariance, given the runs alone."""
+        assert self.field
+        shape = (self.field.projection.n_latents, *points.shape[:2])
+        mean, covariance = np.zeros(shape), np.empty((*shape, shape[-1]))
+        for latent, block in enumerate(blocks):
+            mean[latent], covariance[latent] = block.conditional(points)
+        if len(mean) > len(blocks):
+            covariance[len(blocks) :] = [
+                self.discrepancy_covariance(row, self.field.controls) for row in discrepancy
+            ]
+        return mean, covariance
+
+    def discrepancy_covariance(self, discrepancy: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        assert self.field
+        return self.field.kernel.within(discrepancy[:-1], discrepancy[-1], 0.0, controls[None])[0]
+
+    def value_and_gradient(
+        self, packed: np.ndarray, blocks: Sequence[AnyBlock] | None = None
+    ) -> tuple[float, np.ndarray]:
+        """Return the log density and its gradient. Given ``blocks``, the hyperparameters' part is left at 0."""
+        gradient = np.zeros(self.size)
+        if not np.isfinite(packed).all():
+            return -math.inf, gradient
+        inputs, slopes = self.unpack(packed), self.unpack(gradient)
+        if not is_valid(inputs):
+            return -math.inf, gradient
+        with_hyper = blocks is None and self.fixed_hyper is None
+        blocks = blocks or self.fixed_blocks or self.runs.blocks(inputs.hyper)
+        value = self.runs_logp(blocks)
+        if value > -math.inf and self.field:
+            value += self._add_field(inputs, slopes, blocks, with_hyper=with_hyper and self.counts_runs)
+        elif value > -math.inf and with_hyper:
+            slopes.hyper[:] = [block.gradient() for block in blocks if isinstance(block, Block)]
+        if value > -math.inf and with_hyper and self.counts_runs:
+            slopes.hyper[0, RESIDUAL] += self.runs.residual_term(inputs.hyper[0, RESIDUAL])[1]
+        return value, gradient
+
+    def _add_field(
+        self, inputs: Inputs, slopes: Inputs, blocks: Sequence[AnyBlock], *, with_hyper: bool
+    ) -> float:
+        assert self.field
+        moments = self.latent_moments(blocks, inputs.points[None], inputs.discrepancy[None])
+        conditioned = Conditioned(self.field.projection, *moments, inputs.multipliers)
+        if conditioned.logp == -math.inf:
+            return conditioned.logp
+        by_mean, by_covariance, slopes.multipliers[:] = conditioned.adjoints()
+        for latent, block in enumerate(blocks):
+            by_points, by_hyper = block.around(inputs.points).pull_back(
+                inputs.points, by_mean[latent], np.ascontiguousarray(by_covariance[latent]), hyper=with_hyper
+            )
+            slopes.points[:] += by_points
+            if with_hyper:
+                slopes.hyper[latent] = by_hyper
+        if len(by_mean) > len(blocks):
+            beta, variance = inputs.discrepancy[:-1], inputs.discrepancy[-1]
+            weights = np.ascontiguousarray(by_covariance[len(blocks) :].sum(axis=0))
+            slopes.discrepancy[:] = self.field.kernel.pull_back_within(
+                beta, variance, self.field.controls[None], weights[None]
+            )[0]
+        return conditioned.logp
+
+
+def is_valid(inputs: Inputs) -> bool:
+    """Whether one set's variances and precisions have the right sign."""
+    return bool(
+        (inputs.hyper >= 0).all() and (inputs.discrepancy >= 0).all() and (inputs.multipliers > 0).all()
+    )

@@ -1,0 +1,232 @@
+"""The compiled inner loops of the Gaussian processes.
+
+They share one file because Numba's disk cache does not notice a change to a function in another.
+Points are rows of ``points``; the runs come transposed, as ``columns``, so that loops over them vectorise.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.extending import intrinsic
+
+SQUARED_EXPONENTIAL, MATERN_32, MATERN_52 = range(3)
+
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+_compiled = njit(fastmath={"contract"}, **_OPTIONS)
+_compiled_sums = njit(fastmath={"contract", "reassoc", "nsz"}, **_OPTIONS)
+
+_LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+# Far below rounding, yet large enough that a factorisation meets no slow subnormal numbers.
+_LARGEST_DECAY = 60.0
+
+
+@intrinsic
+def _float_from_bits(context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(types.float64))
+
+    return types.float64(types.int64), generate
+
+
+@njit(inline="always")
+def _decay(rate: float) -> float:
+    """Return exp(-rate) to rounding. Unlike the C library's exponential, this vectorises."""
+    exponent = -min(rate, _LARGEST_DECAY)
+    power = np.floor(exponent * (1 / _LOG_2_HIGH) + 0.5)
+    rest = exponent - power * _LOG_2_HIGH - power * _LOG_2_LOW
+    series = 0.0
+    for coefficient in _TAYLOR:
+        series = series * rest + coefficient
+    return series * _float_from_bits((np.int64(np.int32(power)) + 1023) << 52)
+
+
+@_compiled
+def _distances(point: np.ndarray, columns: np.ndarray, start: int, beta: np.ndarray, out: np.ndarray) -> None:
+    for run in range(len(out)):
+        out[run] = 0.0
+    for feature in range(len(point)):
+        column, here, weight = columns[feature][start:], point[feature], beta[feature]
+        for run in range(len(out)):
+            gap = column[run] - here
+            out[run] += weight * gap * gap
+
+
+@_compiled
+def _correlate(family: int, values: np.ndarray, variance: float) -> None:
+    """Turn weighted squared distances into covariances."""
+    if family == SQUARED_EXPONENTIAL:
+        for run in range(len(values)):
+            values[run] = variance * _decay(values[run])
+        return
+    stretch, curvature = (6.0, 0.0) if family == MATERN_32 else (10.0, 1 / 3)
+    for run in range(len(values)):
+        distance = min(math.sqrt(stretch * values[run]), _LARGEST_DECAY)
+        values[run] = variance * (1 + distance + curvature * distance * distance) * _decay(distance)
+
+
+@_compiled
+def _differentiate(family: int, values: np.ndarray, slopes: np.ndarray) -> None:
+    """Turn weighted squared distances into correlations, and give their slopes."""
+    if family == SQUARED_EXPONENTIAL:
+        for run in range(len(values)):
+            values[run] = _decay(values[run])
+            slopes[run] = -values[run]
+        return
+    stretch, curvature, flat = (6.0, 0.0, 3.0) if family == MATERN_32 else (10.0, 1 / 3, 5 / 3)
+    for run in range(len(values)):
+        distance = min(math.sqrt(stretch * values[run]), _LARGEST_DECAY)
+        decay = _decay(distance)
+        values[run] = (1 + distance + curvature * distance * distance) * decay
+        slopes[run] = -(flat + 5 * curvature * distance) * decay
+
+
+@_compiled
+def fill_covariance(
+    family: int,
+    linear: float,
+    beta: np.ndarray,
+    variance: float,
+    points: np.ndarray,
+    columns: np.ndarray,
+    upper: bool,
+    out: np.ndarray,
+) -> None:
+    """Fill ``out`` (points, runs), or only its ``upper`` triangle."""
+    for row in range(len(points)):
+        start = row if upper else 0
+        values = out[row][start:]
+        _distances(points[row], columns, start, beta, values)
+        _correlate(family, values, variance)
+        if linear > 0:
+            for run in range(len(values)):
+                values[run] += linear
+            for feature in range(len(beta)):
+                column, lever = columns[feature][start:], linear * (points[row, feature] - 0.5)
+                for run in range(len(values)):
+                    values[run] += lever * (column[run] - 0.5)
+
+
+@_compiled_sums
+def pull_back_covariance(
+    family: int,
+    linear: float,
+    beta: np.ndarray,
+    variance: float,
+    points: np.ndarray,
+    columns: np.ndarray,
+    upper: bool,
+    weights: np.ndarray,
+    by_beta: np.ndarray,
+    by_points: np.ndarray,
+) -> float:
+    """Differentiate the weighted sum of :func:`fill_covariance`'s entries; return the slope in the variance."""
+    value_space, slope_space = np.empty(columns.shape[1]), np.empty(columns.shape[1])
+    by_variance = 0.0
+    for row in range(len(points)):
+        start = row if upper else 0
+        values, slopes, weight = value_space[start:], slope_space[start:], weights[row][start:]
+        _distances(points[row], columns, start, beta, values)
+        _differentiate(family, values, slopes)
+        for run in range(len(values)):
+            by_variance += weight[run] * values[run]
+            slopes[run] *= weight[run]
+        for feature in range(len(beta)):
+            column, here = columns[feature][start:], points[row, feature]
+            first, second, lever = 0.0, 0.0, 0.0
+            for run in range(len(values)):
+                gap = here - column[run]
+                first += slopes[run] * gap
+                second += slopes[run] * gap * gap
+            if linear > 0:
+                for run in range(len(values)):
+                    lever += weight[run] * (column[run] - 0.5)
+            by_beta[feature] += variance * second
+            by_points[row, feature] += 2 * variance * beta[feature] * first + linear * lever
+    return by_variance
+
+
+@_compiled
+def covariances_within(
+    family: int, linear: float, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray
+) -> np.ndarray:
+    """Return the covariance among each set of ``points`` (sets, points, features)."""
+    n_sets, size, n_features = points.shape
+    out, columns = np.empty((n_sets, size, size)), np.empty((n_features, size))
+    for item in range(n_sets):
+        for row in range(size):
+            for feature in range(n_features):
+                columns[feature, row] = points[item, row, feature]
+        fill_covariance(family, linear, beta, variance, points[item], columns, len(points) < 0, out[item])
+        for row in range(size):
+            out[item, row, row] += nugget
+    return out
+
+
+@_compiled
+def pull_back_within(
+    family: int,
+    linear: float,
+    beta: np.ndarray,
+    variance: float,
+    points: np.ndarray,
+    weights: np.ndarray,
+    by_beta: np.ndarray,
+    by_points: np.ndarray,
+) -> float:
+    """As :func:`pull_back_covariance`, for :func:`covariances_within` and symmetric weights."""
+    n_sets, size, n_features = points.shape
+    columns, by_variance = np.empty((n_features, size)), 0.0
+    for item in range(n_sets):
+        for row in range(size):
+            for feature in range(n_features):
+                columns[feature, row] = points[item, row, feature]
+        by_variance += pull_back_covariance(
+            family, linear, beta, variance, points[item], columns, len(points) < 0, weights[item], by_beta,
+            by_points[item],
+        )  # fmt: skip
+    return by_variance
+
+
+@_compiled_sums
+def bordered_covariance(
+    matrix: np.ndarray, data: np.ndarray, first: np.ndarray, mean: np.ndarray, covariance: np.ndarray
+) -> np.ndarray:
+    """Return I + R C R', bordered by the residual: its Cholesky factor then ends in the whitened residual.
+
+    Row i of ``matrix`` (items, rows, experiments, latents) acts on the experiments from ``first[i]`` on.
+    ``mean`` is (latents, items, experiments), and ``covariance`` has one more axis of experiments. A
+    ``matrix`` and ``data`` of one item serve for all. Only the lower triangle is filled.
+    """
+    n_latents, n_items, n_experiments = mean.shape
+    _, size, width, _ = matrix.shape
+    out, product = np.zeros((n_items, size + 1, size + 1)), np.empty(n_experiments * n_latents)
+    rows = matrix.reshape((len(matrix), size, width * n_latents))
+    for item in range(n_items):
+        own = item if len(matrix) > 1 else 0
+        corner = 1.0
+        for row in range(size):
+            residual = data[own, row]
+            for entry in range(len(product)):
+                product[entry] = 0.0
+            for offset in range(width):
+                experiment = first[row] + offset
+                for latent in range(n_latents):
+                    loading = matrix[own, row, offset, latent]
+                    residual -= loading * mean[latent, item, experiment]
+                    for other in range(first[row] + width):
+                        product[other * n_latents + latent] += (
+                            loading * covariance[latent, item, experiment, other]
+                        )
+            for column in range(row + 1):
+                total, start = 0.0, first[column] * n_latents
+                for entry in range(width * n_latents):
+                    total += product[np.uint64(start + entry)] * rows[own, column, entry]
+                out[item, row, column] = total
+            out[item, row, row] += 1.0
+            out[item, size, row] = residual
+            corner += 2 * residual * residual
+        out[item, size, size] = corner
+    return out

@@ -1,0 +1,87 @@
+"""The posterior mode of one block's hyperparameters, given the runs alone."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import minimize
+
+from pymc_calib.gp.block import RESIDUAL, Block, Component
+from pymc_calib.gp.neighbours import Conditioning, shuffled_runs
+
+# The value and gradient of a log density, in the logarithms of its arguments.
+type LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+# (beta summed over the inputs, nugget): a smooth, a rough and a noisy simulator.
+_STARTS = ((1.0, 1e-4), (20.0, 1e-4), (3.0, 0.2))
+_RUNS_IN_FIRST_FIT = 300
+
+
+def block_mode(
+    component: Component,
+    log_prior: LogDensity,
+    bounds: np.ndarray,
+    residual_variance: float,
+    n_neighbours: int | None = None,
+    start: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return a row of hyperparameters. ``bounds`` (2, inputs + 2) and the prior are in their logarithms.
+
+    Without a row to ``start`` from, several are tried on a few of the runs, and the best is refined on all.
+    """
+    few = component.take(shuffled_runs(component)[:_RUNS_IN_FIRST_FIT])
+    n_inputs = component.kernel.n_inputs
+
+    def climb(likelihood: LogDensity, start: np.ndarray, size: int) -> tuple[float, np.ndarray]:
+        def log_posterior(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            hyper = np.append(np.exp(logs), residual_variance)
+            (value, gradient), (prior, slope) = likelihood(hyper), log_prior(logs)
+            return value + prior, (gradient * hyper)[:RESIDUAL] + slope
+
+        return maximise(log_posterior, start.clip(*bounds), bounds, tolerance=0.02 / size, scale=size)
+
+    if start is None:
+        starts = [np.log([*[total / n_inputs] * n_inputs, 1.0, nugget]) for total, nugget in _STARTS]
+        value, logs = max(
+            (climb(_exact(few), own, len(few.weights)) for own in starts), key=lambda pair: pair[0]
+        )
+    else:
+        logs = np.log(start[:RESIDUAL])
+    if start is not None or len(few.weights) < len(component.weights):
+        hyper = np.append(np.exp(logs), residual_variance)
+        approximate = n_neighbours and Conditioning(component, hyper, n_neighbours).value_and_gradient
+        value, logs = climb(approximate or _exact(component), logs, len(component.weights))
+    if value == -math.inf:
+        raise ValueError(
+            "The runs' covariance cannot be factored at any hyperparameters that the priors allow. Allow a "
+            "nugget, or a larger one, through Priors(nugget_precision=...)."
+        )
+    return np.append(np.exp(logs), residual_variance)
+
+
+def _exact(component: Component) -> LogDensity:
+    def value_and_gradient(hyper: np.ndarray) -> tuple[float, np.ndarray]:
+        block = Block(component, hyper)
+        return block.logp, block.gradient() if block.logp > -math.inf else np.zeros(len(hyper))
+
+    return value_and_gradient
+
+
+def maximise(
+    log_density: LogDensity, start: np.ndarray, bounds: np.ndarray, *, tolerance: float, scale: float = 1.0
+) -> tuple[float, np.ndarray]:
+    """Return the highest value found, and where. Dividing by ``scale`` should make the gradient about 1."""
+    best = [-math.inf, start]
+
+    def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = log_density(position)
+        if value > best[0]:
+            best[:] = value, position.copy()
+        if value > -math.inf:
+            return -value / scale, -gradient / scale
+        # L-BFGS-B stops at an infinite cost, but backs away from a high one.
+        return (1.0 - best[0] / scale if best[0] > -math.inf else 0.0), np.zeros(len(position))
+
+    options = {"gtol": tolerance, "ftol": tolerance / 100, "maxfun": 200, "maxcor": 20}
+    minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds.T, options=options)
+    return best[0], best[1]

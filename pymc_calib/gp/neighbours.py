@@ -1,0 +1,146 @@
+"""The nearest-neighbour (Vecchia) approximation, for ensembles too large to factor."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pymc_calib.gp.block import LOG_ROOT_TWO_PI, NUGGET, VARIANCE, Block, Component
+
+# The likelihood pools a term for every run, so each needs far fewer neighbours than a prediction does.
+_MOST_NEIGHBOURS_IN_LIKELIHOOD = 30
+_FEWEST_NEIGHBOURS = 10
+_MOST_RUNS_IN_A_PREDICTION = 1500
+_SETS_PER_CHUNK = 256
+_GROWTH = 1.1
+
+
+def _scaled(component: Component, hyper: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points * np.sqrt(hyper[component.kernel.input_of_feature])
+
+
+class Conditioning:
+    """Which runs each run is conditioned on: its nearest among those before it, in a shuffled order.
+
+    Distances use the length scales in ``hyper``. The first runs, which have too few before them, are exact.
+    """
+
+    def __init__(self, component: Component, hyper: np.ndarray, n_neighbours: int) -> None:
+        size = len(component.weights)
+        count = (
+            n_neighbours if n_neighbours >= size - 1 else min(n_neighbours, _MOST_NEIGHBOURS_IN_LIKELIHOOD)
+        )
+        order = shuffled_runs(component)
+        scaled = _scaled(component, hyper, component.points[order])
+        sets, start = [np.empty((0, count + 1), dtype=int)], count + 1
+        while start < size:
+            stop = min(math.ceil(start * _GROWTH), size)
+            nearest = KDTree(scaled[:start]).query(scaled[start:stop], range(1, count + 1))[1]
+            sets.append(order[np.column_stack([nearest, np.arange(start, stop)])])
+            start = stop
+        self._component = component
+        self.first_runs, self.sets = order[: count + 1], np.concatenate(sets)
+
+    def value_and_gradient(self, hyper: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the approximate log density of the weights, and its gradient in the hyperparameters."""
+        first = Block(self._component.take(self.first_runs), hyper)
+        if first.logp == -math.inf:
+            return first.logp, np.zeros(len(hyper))
+        value, gradient = first.logp, first.gradient()
+        for start in range(0, len(self.sets), _SETS_PER_CHUNK):
+            try:
+                term, slope = self._terms(hyper, self.sets[start : start + _SETS_PER_CHUNK])
+            except np.linalg.LinAlgError:
+                return -math.inf, np.zeros(len(hyper))
+            value, gradient = value + term, gradient + slope
+        return value, gradient
+
+    def _terms(self, hyper: np.ndarray, sets: np.ndarray) -> tuple[float, np.ndarray]:
+        """Sum the log density of the last run of each set, given the others."""
+        component, shape = self._component, (hyper[:VARIANCE], hyper[VARIANCE])
+        points, weights = component.points[sets], component.weights[sets]
+        covariance = component.kernel.within(*shape, 0.0, points)
+        np.einsum("sii->si", covariance)[:] += component.diagonal(hyper)[sets]
+        sides = np.stack([covariance[:, :-1, -1], weights[:, :-1]], axis=-1)
+        solved = np.linalg.solve(covariance[:, :-1, :-1], sides)
+        variance = covariance[:, -1, -1] - np.vecdot(sides[..., 0], solved[..., 0])
+        if not (variance > 0).all():
+            raise np.linalg.LinAlgError
+        contrast = np.column_stack([-solved[..., 0], np.ones(len(sets))]) / np.sqrt(variance)[:, None]
+        residual = np.vecdot(contrast, weights)[:, None]
+        partner = (residual**2 - 1) / 4 * contrast
+        partner[:, :-1] += residual / 2 * solved[..., 1]
+        adjoint = np.stack([contrast, partner], axis=2) @ np.stack([partner, contrast], axis=1)
+        by_kernel, _ = component.kernel.pull_back_within(*shape, points, adjoint)
+        value = -0.5 * (np.log(variance).sum() + (residual**2).sum()) - len(sets) * LOG_ROOT_TWO_PI
+        return value, component.hyper_gradient(by_kernel, np.einsum("sii->", adjoint))
+
+
+def shuffled_runs(component: Component) -> np.ndarray:
+    """Return a random order of the runs that does not depend on the order in which they were given."""
+    return np.random.default_rng(0).permutation(np.lexsort([*component.columns, component.weights]))
+
+
+class NeighbourBlock:
+    """Predicts as a :class:`Block` does, from the runs nearest to the points, at fixed hyperparameters."""
+
+    def __init__(self, component: Component, hyper: np.ndarray, n_neighbours: int) -> None:
+        self.component, self.hyper = component, hyper
+        self._count = min(n_neighbours, len(component.weights))
+        self._latest: tuple[bytes, Block] | None = None
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(_scaled(self.component, self.hyper, self.component.points), leafsize=64)
+
+    def _nearest(self, points: np.ndarray, count: int) -> np.ndarray:
+        return self._tree.query(_scaled(self.component, self.hyper, points), count)[1].reshape(
+            len(points), -1
+        )
+
+    def around(self, points: np.ndarray) -> Block:
+        """Return the exact block on the union of each point's nearest runs."""
+        count = min(self._count, max(_MOST_RUNS_IN_A_PREDICTION // len(points), _FEWEST_NEIGHBOURS))
+        everything = self._count == len(self.component.weights)
+        rows = np.arange(self._count) if everything else np.unique(self._nearest(points, count))
+        latest = self._latest
+        if latest is None or latest[0] != rows.tobytes():
+            latest = self._latest = rows.tobytes(), Block(self.component.take(rows), self.hyper)
+        return latest[1]
+
+    def conditional(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean, covariance = (
+            np.full(points.shape[:2], np.nan),
+            np.full((*points.shape[:2], points.shape[1]), np.nan),
+        )
+        for item, own in enumerate(points):
+            if (block := self.around(own)).logp > -math.inf:
+                (mean[item],), (covariance[item],) = block.conditional(own[None])
+        return mean, covariance
+
+    def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean, covariance = self.conditional(points[:, None])
+        return mean[:, 0], np.maximum(covariance[:, 0, 0], self.hyper[NUGGET])
+
+    def mean(self, points: np.ndarray) -> np.ndarray:
+        return self.marginal(points)[0]
+
+    def leave_one_out(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        nearest = self._nearest(
+            self.component.points[rows], min(self._count + 1, len(self.component.weights))
+        )
+        moments = np.empty((2, len(rows)))
+        for position, (row, others) in enumerate(zip(rows, nearest, strict=True)):
+            block = Block(self.component.take(others[others != row]), self.hyper)
+            moments[:, position] = np.ravel(block.marginal(self.component.points[[row]]))
+        own = self.component.diagonal(self.hyper)[rows] - self.hyper[NUGGET]
+        return moments[0], moments[1] + own
+
+
+type AnyBlock = Block | NeighbourBlock
+
+
+def make_block(component: Component, hyper: np.ndarray, n_neighbours: int | None) -> AnyBlock:
+    """Return the exact block, or with ``n_neighbours`` the approximate one."""
+    return Block(component, hyper) if n_neighbours is None else NeighbourBlock(component, hyper, n_neighbours)

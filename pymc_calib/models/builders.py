@@ -1,0 +1,224 @@
+"""The emulator and calibration models, as PyMC graphs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+
+from pymc_calib.data.alignment import align
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import listed, warn
+from pymc_calib.data.observations import Observations
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.gp.likelihood import Likelihood
+from pymc_calib.models.comparison import Comparison
+from pymc_calib.models.discrepancy import Discrepancy, DiscrepancyBasis
+from pymc_calib.models.emulation import Emulation, Neighbours
+from pymc_calib.models.fit import Fit, attach_record, read_fit
+from pymc_calib.models.hyperparameters import Hyperparameters
+from pymc_calib.models.likelihood import LikelihoodOp, digest
+from pymc_calib.models.parameters import Parameters
+from pymc_calib.models.priors import Priors
+from pymc_calib.models.training import MOST_RUNS_SAMPLED, Trained, checked_priors, train
+
+type Treatment = Literal["auto", "sampled", "mode"]
+
+_MOST_SAVED_DRAWS = 200
+
+
+def emulator_model(
+    ensemble: Ensemble,
+    *,
+    n_components: int | None = None,
+    priors: Priors | None = None,
+    name: str | None = None,
+    kernel: str = "squared_exponential",
+    mean: str = "constant",
+    basis: Any = None,
+    hyperparameters: Treatment = "auto",
+    neighbours: Neighbours = "auto",
+) -> pm.Model:
+    """Return a model of the simulator's runs: a Gaussian process for each of their principal components.
+
+    Inside ``with pm.Model():`` it is added to that model. Sample it, and pass the result to :class:`Emulator`.
+
+    Parameters
+    ----------
+    ensemble
+        The simulator's runs.
+    n_components
+        By default as many as the emulator can predict and as lower its error, up to 20.
+    priors
+        Those of the hyperparameters.
+    name
+        A prefix for the variables and dimensions, so that several ensembles fit in one model.
+    kernel : {"squared_exponential", "matern52", "matern32"}
+        The later ones suit rougher simulators.
+    mean : {"constant", "linear"}
+        Whether each process has a linear trend in the inputs, whose coefficients are integrated out.
+    basis
+        Vectors to use in place of the principal components: a row for each output, in the outputs' units,
+        and a column for each vector. They are made orthogonal, in their order.
+    hyperparameters : {"auto", "sampled", "mode"}
+        Whether they are sampled, or held at their mode given the runs. "auto" samples up to 300 runs.
+    neighbours : "auto", None or int
+        Predict from this many nearest runs (the Vecchia approximation), with the hyperparameters at their
+        mode. None is exact. "auto" is 150 above 2,000 runs, unless the hyperparameters are "sampled".
+    """
+    priors = checked_priors(priors)
+    options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
+    trained = _train(ensemble, priors, hyperparameters, n_components=n_components, **options)
+    with _enclosing(name) as model:
+        _add(model, trained, priors, None, None)
+    return model if name is None else model.parent
+
+
+def calibration_model(
+    ensemble: Ensemble | xr.DataTree | Any,
+    observations: Observations,
+    *,
+    n_components: int | None = None,
+    discrepancy: Discrepancy | None = None,
+    priors: Priors | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    kernel: str = "squared_exponential",
+    mean: str = "constant",
+    basis: Any = None,
+    hyperparameters: Treatment = "auto",
+    neighbours: Neighbours = "auto",
+) -> pm.Model:
+    """Return Kennedy and O'Hagan's model of runs and observations.
+
+    Inside ``with pm.Model():`` it is added to that model. Each input that is not a control becomes a variable
+    under its own name, in its own units. The options that are not listed are those of :func:`emulator_model`.
+
+    Parameters
+    ----------
+    ensemble : Ensemble, Emulator or DataTree
+        The simulator's runs; or a fitted emulator or its saved result, which is used with no refit.
+    observations
+        The measurements.
+    discrepancy
+        The shapes of a systematic difference between simulator and reality. By default there is none.
+    parameters
+        For any input: a fixed value, a distribution such as ``pm.Normal.dist(0, 1)``, or a variable or
+        expression of the enclosing model, with one value or one for each experiment. Priors are cut to the
+        bounds. The other inputs are uniform on their bounds, or in the logarithm if they are ``log_inputs``.
+    """
+    priors = checked_priors(priors)
+    options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
+    saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble)
+    runs: Any = ensemble if saved is None else saved.ensemble
+    # These come first, so that a mistake in them is reported before the emulator is trained.
+    aligned = align(observations, runs)
+    bias = None if discrepancy is None else DiscrepancyBasis.of(discrepancy, runs)
+    if saved is None:
+        trained = _train(runs, priors, hyperparameters, n_components=n_components, **options)
+    else:
+        trained = _reuse(saved, n_components=n_components, hyperparameters=hyperparameters, **options)
+    comparison = Comparison(trained.emulation, observations, aligned, bias, priors.discarded_components)
+    comparison.check()
+    with _enclosing(name) as model:
+        _add(model, trained, priors, comparison, parameters)
+    return model if name is None else model.parent
+
+
+def _train(ensemble: Ensemble, priors: Priors, hyperparameters: Treatment, **options: Any) -> Trained:
+    trained = train(ensemble, priors, hyperparameters, **options)
+    if hyperparameters == "auto" and not trained.is_start and ensemble.n_runs > MOST_RUNS_SAMPLED:
+        count = trained.emulation.n_neighbours
+        warn(
+            f"With {ensemble.n_runs:,} runs, the emulator's hyperparameters are held at their mode given the runs "
+            f"alone (modular calibration){f', and it predicts from the {count} nearest runs' if count else ''}. "
+            "For the full posterior, which is far slower, pass hyperparameters='sampled'. "
+            "hyperparameters='mode' silences this."
+        )
+    return trained
+
+
+def _saved_fit(source: Any) -> Fit:
+    if not isinstance(source, xr.DataTree) and not hasattr(source, "_fit"):
+        raise TypeError(
+            f"Expected an Ensemble, an Emulator or a saved result, not a {type(source).__name__}. Wrap the runs in "
+            "Ensemble(design, outputs)."
+        )
+    return read_fit(source)
+
+
+def _reuse(saved: Fit, **options: Any) -> Trained:
+    defaults = calibration_model.__kwdefaults__ or {}
+    if given := [
+        name
+        for name, value in options.items()
+        if not isinstance(value, str | None) or value != defaults[name]
+    ]:
+        raise ValueError(
+            f"{listed(given)} cannot be changed in a fitted emulator. Leave it out, or pass the Ensemble."
+        )
+    return Trained(saved.emulation, saved.hyper_draws(_MOST_SAVED_DRAWS), is_start=False)
+
+
+@contextmanager
+def _enclosing(name: str | None) -> Iterator[pm.Model]:
+    parent = pm.Model.get_context(error_if_none=False) or pm.Model()
+    with parent, parent if name is None else pm.Model(name=name) as model, one_blas_thread():
+        if model.name_for("calib_record") in model.root.named_vars:
+            raise ValueError(
+                "The model already holds an ensemble under this name. Give each one its own name=."
+            )
+        yield model
+
+
+def _add(
+    model: pm.Model,
+    trained: Trained,
+    priors: Priors,
+    comparison: Comparison | None,
+    given: Mapping[str, Any] | None,
+) -> None:
+    emulation, table = trained.emulation, trained.hyper
+    parameters = comparison and Parameters(model, comparison, given)
+    hyper = Hyperparameters(model, priors)
+    pieces, fixed = [], None
+    if trained.is_start:
+        pieces.append(hyper.emulator(table[0], emulation.ensemble.inputs.names).ravel())
+    elif len(table) > 1:
+        pieces.append(hyper.emulator_draws(table).ravel())
+    else:
+        hyper.fix_emulator(fixed := table[0])
+        if comparison is None:
+            hyper.report_fixed(fixed, emulation.ensemble.inputs.names)
+    if comparison and parameters:
+        pieces += [parameters.points(), hyper.discrepancy(comparison), hyper.noise(comparison)]
+    record = {
+        "emulation": emulation.to_record(),
+        "comparison": comparison and comparison.to_record(),
+        "hyperparameters": hyper.sources,
+        "parameters": parameters.sources if parameters else {},
+        "prior_draws": parameters.prior_draws if parameters else {},
+    }
+    attach_record(record)
+    if not trained.is_start:
+        pm.Data("calib_modular", np.array(1))
+    if pieces:
+        field = comparison.field if comparison else None
+        likelihood = Likelihood(emulation.runs, field, fixed_hyper=fixed, modular=not trained.is_start)
+        operation = LikelihoodOp(likelihood, _digests(emulation, comparison))
+        pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])
+
+
+def _digests(emulation: Emulation, comparison: Comparison | None) -> dict[str, str]:
+    own = emulation.to_record()
+    parts = {
+        "ensemble": own.pop("ensemble"),
+        "emulator (n_components, basis, kernel, mean or neighbours)": own,
+    }
+    if comparison is not None:
+        own = comparison.to_record()
+        parts |= {"observations": own.pop("observations"), "discrepancy or priors": own}
+    return {name: digest(part) for name, part in parts.items()}

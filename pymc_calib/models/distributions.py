@@ -1,0 +1,135 @@
+"""The distributions of our own variables.
+
+The hyperparameters' take a ``start``, their support point: a model with ``initvals`` cannot be cloned by PyMC.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
+from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
+from pymc.pytensorf import normalize_rng_param
+from pytensor.tensor.random.basic import uniform
+from pytensor.tensor.random.utils import normalize_size_param
+
+type Tensor = Any
+
+
+class _FromQuantile(SymbolicRandomVariable):
+    @staticmethod
+    def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def rv_op(cls, *parameters: Tensor, size: Any = None, rng: Any = None) -> Tensor:
+        rng, size = normalize_rng_param(rng), normalize_size_param(size)
+        if rv_size_is_none(size):
+            size = implicit_size_from_params(*parameters, ndims_params=cls.ndims_params)
+        next_rng, probability = uniform(size=size, rng=rng, return_next_rng=True)
+        inputs = [rng, size, *parameters]
+        return cls(inputs=inputs, outputs=[next_rng, cls.quantile(probability, *parameters)])(*inputs)
+
+
+def _signature(n_parameters: int) -> str:
+    return f"[rng],[size],{','.join(['()'] * n_parameters)}->[rng],()"
+
+
+def _floats(values: Sequence[Any]) -> list[Tensor]:
+    return [pt.as_tensor(np.asarray(value, dtype=float)) for value in values]
+
+
+class _LogBetaRV(_FromQuantile):
+    name = "log_beta"
+    extended_signature = _signature(7)
+    _print_name = ("LogBeta", "\\operatorname{LogBeta}")
+
+    @staticmethod
+    def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
+        # In 1 - rho, which keeps its digits where rho rounds to 1.
+        _, alpha, beta, cap, _, flat_mass, capped_mass = parameters
+        beyond = pt.maximum(probability - flat_mass, 0) / (1 - flat_mass)
+        curved = pt.betaincinv(beta, alpha, capped_mass + beyond * (1 - capped_mass))
+        distance = pt.switch(probability < flat_mass, -pt.expm1(-cap / 4) * probability / flat_mass, curved)
+        return pt.log(-4 * pt.log1p(-distance))
+
+
+class LogBeta(Continuous):
+    """log β, where ρ = exp(-β/4) has a Beta(alpha, beta) density that is held flat for β below ``cap``.
+
+    ``flat_mass`` is the probability of that part, and ``capped_mass`` what the plain Beta gives it.
+    """
+
+    rv_type = _LogBetaRV
+    rv_op = _LogBetaRV.rv_op
+
+    @classmethod
+    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
+        return super().dist(_floats(parameters), **options)
+
+    def support_point(rv: Tensor, size: Tensor, start: Tensor, *others: Tensor) -> Tensor:
+        return start
+
+    def logp(value: Tensor, *parameters: Tensor) -> Tensor:
+        _, alpha, beta, cap, log_constant, _, _ = parameters
+        rate = pt.exp(value) / 4
+        held = pt.maximum(rate, cap / 4)
+        return log_constant + value - rate - (alpha - 1) * held + (beta - 1) * pt.log(-pt.expm1(-held))
+
+
+class _BoundedGammaRV(_FromQuantile):
+    name = "bounded_gamma"
+    extended_signature = _signature(6)
+    _print_name = ("Gamma", "\\operatorname{Gamma}")
+
+    @staticmethod
+    def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
+        _, shape, rate, _, mass_below, mass = parameters
+        return pt.gammaincinv(shape, mass_below + probability * mass) / rate
+
+
+class BoundedGamma(Continuous):
+    """The part of a Gamma(shape, rate) with probability ``mass``. Its transform keeps it in bounds."""
+
+    rv_type = _BoundedGammaRV
+    rv_op = _BoundedGammaRV.rv_op
+
+    @classmethod
+    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
+        return super().dist(_floats(parameters), **options)
+
+    def support_point(rv: Tensor, size: Tensor, start: Tensor, *others: Tensor) -> Tensor:
+        return start
+
+    def logp(value: Tensor, *parameters: Tensor) -> Tensor:
+        _, shape, rate, log_constant, _, _ = parameters
+        return log_constant + (shape - 1) * pt.log(value) - rate * value
+
+
+class _LogUniformRV(_FromQuantile):
+    name = "log_uniform"
+    extended_signature = _signature(2)
+    _print_name = ("LogUniform", "\\operatorname{LogUniform}")
+
+    @staticmethod
+    def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
+        lower, upper = parameters
+        return lower * (upper / lower) ** probability
+
+
+class LogUniform(Continuous):
+    """Uniform in the logarithm. Its transform keeps it in bounds."""
+
+    rv_type = _LogUniformRV
+    rv_op = _LogUniformRV.rv_op
+
+    @classmethod
+    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
+        return super().dist(_floats(parameters), **options)
+
+    def support_point(rv: Tensor, size: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        return pt.sqrt(lower * upper)
+
+    def logp(value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        return -pt.log(value * pt.log(upper / lower))

@@ -1,0 +1,209 @@
+"""What a result carries besides its draws, and reading it back."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import listed
+from pymc_calib.gp.likelihood import Likelihood
+from pymc_calib.models.comparison import Comparison
+from pymc_calib.models.emulation import Emulation
+from pymc_calib.storage.formats import check_stamp, stamp
+from pymc_calib.storage.records import Record, pack, unpack
+
+_RECORD = "calib_record"
+_WORDS_PER_ROW = 256
+
+
+def attach_record(record: Record) -> None:
+    """Store a record in the enclosing model's data, which every sampler copies into its result.
+
+    PyMC keeps only numbers there, and turns integers into 32-bit ones. So the bytes, after their count, are
+    held as such words: in rows, since each dimension gets a coordinate as long as itself.
+    """
+    packed = pack(stamp("result") | record)
+    data = len(packed).to_bytes(8, "little") + packed
+    padding = bytes(-len(data) % (4 * _WORDS_PER_ROW))
+    pm.Data(_RECORD, np.frombuffer(data + padding, "<i4").reshape(-1, _WORDS_PER_ROW))
+
+
+def _detach_record(words: np.ndarray) -> Record:
+    data = words.astype("<i4").tobytes()
+    record = unpack(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    check_stamp(record, "result", "This result")
+    return record
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """An emulator or a calibration with its draws, which lead every array as (chain, draw).
+
+    Each source is a variable's name in ``posterior``, or fixed values. ``comparison`` is None for an emulator.
+    """
+
+    emulation: Emulation
+    comparison: Comparison | None
+    posterior: xr.Dataset
+    hyper_sources: Record
+    parameter_sources: Record
+    prior_draws: Record
+
+    @classmethod
+    def at(cls, emulation: Emulation, hyper: np.ndarray) -> "Fit":
+        """Return an emulator with one setting of its hyperparameters."""
+        posterior = xr.Dataset(coords={"chain": [0], "draw": [0]})
+        return cls(emulation, None, posterior, {"table": hyper[None], "emulator_draw": np.array(0)}, {}, {})
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return self.emulation.ensemble
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.posterior.sizes["chain"], self.posterior.sizes["draw"]
+
+    @property
+    def is_modular(self) -> bool:
+        """Whether the emulator's hyperparameters come from the runs alone."""
+        return "table" in self.hyper_sources
+
+    @property
+    def has_one_hyper(self) -> bool:
+        return self.is_modular and len(self.hyper_sources["table"]) == 1
+
+    def values(self, source: Any) -> np.ndarray:
+        if not isinstance(source, str):
+            return np.broadcast_to(source, (*self.shape, *np.shape(source)))
+        if source not in self.posterior:
+            raise ValueError(
+                f"The posterior lacks {source!r}. Sample again without leaving it out of var_names."
+            )
+        return self.posterior[source].transpose("chain", "draw", ...).to_numpy()
+
+    def _beta(self, owner: str) -> np.ndarray:
+        if f"{owner}log_beta" in self.hyper_sources:
+            return np.exp(self.values(self.hyper_sources[f"{owner}log_beta"]))
+        return np.abs(4 * np.log(self.values(self.hyper_sources[f"{owner}rho"])))
+
+    @cached_property
+    def hyper(self) -> np.ndarray:
+        """The emulator's hyperparameters, (chain, draw, components, inputs + 3)."""
+        sources = self.hyper_sources
+        if self.has_one_hyper:
+            return self.values(sources["table"][0])
+        if self.is_modular:
+            return sources["table"][self.values(sources["emulator_draw"])]
+        weight, nugget, residual = (
+            self.values(sources[f"{name}_precision"]) for name in ("weight", "nugget", "residual")
+        )
+        precisions = np.stack(np.broadcast_arrays(weight, nugget, residual[..., None]), axis=-1)
+        return np.concatenate([self._beta(""), 1 / precisions], axis=-1)
+
+    def hyper_draws(self, most: int) -> np.ndarray:
+        """Return up to ``most`` evenly spaced draws of the hyperparameters; one if they are fixed."""
+        return self.hyper[np.unravel_index(self.thinned(1 if self.has_one_hyper else most), self.shape)]
+
+    def thinned(self, most: int) -> np.ndarray:
+        """Return the flat positions of up to ``most`` evenly spaced draws."""
+        total = self.shape[0] * self.shape[1]
+        count = min(most, total)
+        return ((np.arange(count) + 0.5) * total / count).astype(int)
+
+    @property
+    def calibration(self) -> Comparison:
+        """The comparison with observations, or an error if there is none."""
+        if self.comparison is None:
+            raise ValueError(
+                "This is the result of an emulator_model, which has no observations, but that of a "
+                "calibration_model is needed. Emulator, validate and sensitivity take either."
+            )
+        return self.comparison
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        fixed = self.hyper_sources["table"][0] if self.has_one_hyper else None
+        return Likelihood(
+            self.emulation.runs, self.calibration.field, fixed_hyper=fixed, modular=self.is_modular
+        )
+
+    @cached_property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """Each input that is not a control, (chain, draw, 1 or experiments), in its units or as a category's code."""
+        return {
+            name: self.values(self.parameter_sources[name]).reshape(*self.shape, -1)
+            for name in self.calibration.parameter_names
+        }
+
+    @cached_property
+    def unit_points(self) -> np.ndarray:
+        """Each experiment's inputs in the unit cube, (chain, draw, experiments, inputs)."""
+        inputs, aligned = self.ensemble.inputs, self.calibration.aligned
+        points = np.empty((*self.shape, self.calibration.n_experiments, len(inputs.names)))
+        points[..., [inputs.find(name) for name in aligned.control_names]] = aligned.unit_controls
+        for name, values in self.parameters.items():
+            points[..., inputs.find(name)] = inputs.values_to_unit(values.reshape(-1, 1), [name]).reshape(
+                values.shape
+            )
+        return points
+
+    @cached_property
+    def discrepancy(self) -> np.ndarray:
+        """β for each control, then the variance, (chain, draw, controls + 1); zeros without a discrepancy."""
+        values = np.zeros((*self.shape, len(self.calibration.aligned.control_names) + 1))
+        if self.calibration.discrepancy is not None:
+            values[..., -1] = 1 / self.values(self.hyper_sources["discrepancy_precision"])
+            if values.shape[-1] > 1:
+                values[..., :-1] = self._beta("discrepancy_")
+        return values
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        """The multiplier on each noise group's precision, (chain, draw, groups)."""
+        return self.values(self.hyper_sources["noise_precision"])
+
+
+def read_fit(result: Any, name: str | None = None) -> Fit:
+    """Return the fit in a DataTree, or the one that an ``Emulator`` holds."""
+    if isinstance(held := getattr(result, "__dict__", {}).get("_fit", result), Fit):
+        return held
+    if not isinstance(result, xr.DataTree):
+        raise TypeError(
+            f"Expected the DataTree that sampling returns, not a {type(result).__name__}. Sample the model first, "
+            "or open a saved result with xarray.open_datatree(path)."
+        )
+    record = _detach_record(_stored_words(result, name))
+    if "posterior" not in result.children or not result["posterior"].sizes.get("draw"):
+        raise ValueError("This result has no posterior draws. Sample the model first.")
+    posterior = result["posterior"].to_dataset()
+    posterior = posterior.expand_dims("chain") if "chain" not in posterior.dims else posterior
+    emulation = Emulation.from_record(record["emulation"])
+    with warnings.catch_warnings(action="ignore"):  # They were given when the model was built.
+        comparison = record["comparison"] and Comparison.from_record(record["comparison"], emulation)
+    sources = record["hyperparameters"], record["parameters"], record["prior_draws"]
+    return Fit(emulation, comparison, posterior, *sources)
+
+
+def _stored_words(result: xr.DataTree, name: str | None) -> np.ndarray:
+    data = result["constant_data"].to_dataset() if "constant_data" in result.children else xr.Dataset()
+    found = {
+        str(key).rpartition("::")[0]: key for key in data.data_vars if str(key).rpartition("::")[2] == _RECORD
+    }
+    if not found:
+        raise ValueError(
+            "This is not the result of a calibration_model or an emulator_model, or it has lost its "
+            "constant_data group. Pass the whole DataTree that sampling returned."
+        )
+    if name is None:
+        matches = [""] if "" in found else list(found)
+    else:
+        matches = [name] if name in found else [own for own in found if own.endswith(f"::{name}")]
+    if len(matches) != 1:
+        problem = "This result holds several ensembles" if name is None else f"Unknown name: {name!r}"
+        raise ValueError(f"{problem}. Set name= to one of {listed(own or None for own in found)}.")
+    return data[found[matches[0]]].to_numpy()

@@ -1,0 +1,32 @@
+"""Basis vectors that the user gives on the simulator's grid."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import listed
+from pymc_calib.data.numbers import to_floats
+from pymc_calib.data.outputs import rows_named
+from pymc_calib.data.tables import as_table, is_unlabelled
+
+
+def read_vectors(matrix: Any, ensemble: Ensemble, what: str) -> np.ndarray:
+    """Return a matrix with a row for each output, in the user's units, as (kept outputs, vectors), standardised."""
+    table: pd.DataFrame = as_table(matrix, what)
+    values, grid = to_floats(table, what), ensemble.given_index
+    if len(values) == len(grid):
+        rows = None if is_unlabelled(table.index) else rows_named(table.index, grid)
+        values = (values if rows is None else values[np.argsort(rows)])[ensemble.kept_outputs]
+    elif len(values) != ensemble.n_outputs:
+        advice = "Transpose it." if values.shape[1] == len(grid) else "Evaluate it on the simulator's grid."
+        raise ValueError(
+            f"The shape of {what} is {values.shape}, but it needs a row for each of the ensemble's {len(grid)} "
+            f"outputs, and a column for each vector. {advice}"
+        )
+    if (void := np.isnan(values).any(axis=0) | ~values.any(axis=0)).any():
+        raise ValueError(
+            f"Column {listed(np.flatnonzero(void))} of {what} is all zero or has gaps. Fill it, or drop it."
+        )
+    return values / ensemble.scale[:, None]

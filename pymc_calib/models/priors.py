@@ -1,0 +1,171 @@
+"""The priors of the hyperparameters."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.transforms import Interval
+from pytensor.graph.basic import Variable
+from scipy import special
+
+from pymc_calib.models.distributions import BoundedGamma, LogBeta, Tensor
+
+
+@dataclass(frozen=True)
+class CorrelationPrior:
+    """A Beta(alpha, beta) prior on each correlation ρ, which is sampled through log β = log(-4 log ρ).
+
+    ρ is the correlation between two runs half an input's range apart. The default expects most inputs to
+    matter little.
+
+    Parameters
+    ----------
+    alpha, beta
+        The Beta distribution's.
+    flat_above
+        The density is held flat for ρ above this. None leaves it as it is.
+    """
+
+    alpha: float = 1.0
+    beta: float = 0.1
+    flat_above: float | None = 0.999
+
+    def __post_init__(self) -> None:
+        if not (self.alpha > 0 and self.beta > 0 and (self.flat_above is None or 0 < self.flat_above < 1)):
+            raise ValueError(
+                f"{self} needs a positive alpha and beta, and flat_above between 0 and 1, or None."
+            )
+
+    @property
+    def _cap(self) -> float:
+        return 0.0 if self.flat_above is None else -4 * math.log(self.flat_above)
+
+    def _variable(self, name: str, start: np.ndarray, dims: tuple[str, ...]) -> Tensor:
+        log_beta_function, flat, capped = special.betaln(self.alpha, self.beta), 0.0, 0.0
+        if self.flat_above is not None:
+            width = 1 - self.flat_above
+            flat = self.flat_above ** (self.alpha - 1) * width**self.beta * math.exp(-log_beta_function)
+            capped = special.betainc(self.beta, self.alpha, width)
+        total = 1 - capped + flat
+        constants = self._cap, -log_beta_function - math.log(4 * total), flat / total, capped
+        return LogBeta(name, start, self.alpha, self.beta, *constants, shape=start.shape, dims=dims)
+
+    def _log_density(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the density of log β up to a constant, and its slope."""
+        rate = np.exp(logs) / 4
+        held = np.maximum(rate, self._cap / 4)
+        distance = -np.expm1(-held)
+        curve = (1 - self.alpha) + (self.beta - 1) * (1 - distance) / distance
+        value = logs - rate - (self.alpha - 1) * held + (self.beta - 1) * np.log(distance)
+        return value, 1 - rate + np.where(rate < held, 0.0, rate * curve)
+
+
+@dataclass(frozen=True)
+class GammaPrior:
+    """A Gamma prior on a precision, cut to bounds."""
+
+    shape: float
+    rate: float
+    lower: float = 0.0
+    upper: float = math.inf
+
+    def _variable(self, name: str, start: np.ndarray, dims: tuple[str, ...]) -> Tensor:
+        below, up_to = special.gammainc(self.shape, self.rate * np.array([self.lower, self.upper]))
+        constant = self.shape * math.log(self.rate) - math.lgamma(self.shape) - math.log(up_to - below)
+        upper = None if self.upper == math.inf else np.float64(self.upper)
+        transform = (
+            Interval(np.float64(self.lower), upper)
+            if self.lower or upper
+            else pm.distributions.transforms.log
+        )
+        # A start on a bound would be infinitely far away for the sampler.
+        start = np.clip(start, 1.05 * self.lower, 0.95 * self.upper)
+        parameters = start, self.shape, self.rate, constant, below, up_to - below
+        return BoundedGamma(name, *parameters, shape=start.shape, dims=dims, default_transform=transform)
+
+    def _log_density(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the density of log λ up to a constant, and its slope."""
+        scaled = self.rate * np.exp(logs)
+        return self.shape * logs - scaled, self.shape - scaled
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Priors:
+    """The priors of the emulator's, the discrepancy's and the noise's hyperparameters.
+
+    Each takes a fixed number or array, a PyMC distribution such as ``pm.Gamma.dist(5, 5)``, or a variable of
+    the enclosing model. Precisions refer to standardised outputs. The defaults let a smooth simulator be
+    emulated almost exactly.
+
+    Parameters
+    ----------
+    correlation
+        ρ, for each component and input. A :class:`CorrelationPrior` too.
+    weight_precision
+        λ_w, for each component.
+    nugget_precision
+        λ_s, for each component. ``np.inf`` switches the nugget off.
+    residual_precision
+        λ_η, of what the basis leaves out of the runs.
+    discrepancy_correlation
+        ρ_v, for each control. A :class:`CorrelationPrior` too.
+    discrepancy_precision
+        λ_v. By default log-normal, so that the bias is about 10% of the runs' spread, and from 0.5% to 190% with
+        probability 0.95.
+    noise_precision
+        λ_y, which multiplies the precision of the stated errors in each noise group; 1.0 trusts them. By default
+        Gamma(5, 5) with stated errors, and Gamma(1, 0.001) without.
+    discarded_components
+        Whether the components that the basis leaves out add their variance to the observations.
+    """
+
+    correlation: Any = CorrelationPrior()
+    weight_precision: Any = GammaPrior(1, 0.5)
+    nugget_precision: Any = GammaPrior(1, 1e-7)
+    residual_precision: Any = GammaPrior(5, 1e-6)
+    discrepancy_correlation: Any = CorrelationPrior()
+    discrepancy_precision: Any = None
+    noise_precision: Any = None
+    discarded_components: bool = True
+
+    def __post_init__(self) -> None:
+        for field in fields(self)[:-1]:
+            given = getattr(self, field.name)
+            object.__setattr__(
+                self, field.name, field.default if given is None else _checked(field.name, given)
+            )
+
+    @classmethod
+    def gpmsa(cls, **replacements: Any) -> Self:
+        """Return the priors of GPMSA and SEPIA, with any of them replaced by keyword.
+
+        They keep a large nugget, which caps the accuracy on smooth simulators, and they leave the discarded
+        components out of the observations.
+        """
+        priors: dict[str, Any] = {
+            "weight_precision": GammaPrior(5, 5, lower=0.3),
+            "nugget_precision": GammaPrior(3, 0.003, 60, 1e5),
+            "residual_precision": GammaPrior(5, 0.005, 60, 1e5),
+            "discrepancy_precision": GammaPrior(1, 0.001),
+            "discarded_components": False,
+        }
+        return cls(**priors | replacements)
+
+
+def _checked(name: str, prior: Any) -> Any:
+    is_correlation = name.endswith("correlation")
+    if isinstance(prior, (Variable, CorrelationPrior if is_correlation else GammaPrior)):
+        return prior
+    values = np.array(prior)
+    if values.dtype.kind not in "iuf":
+        raise TypeError(
+            f"Priors({name}={prior!r}) must be a number, a PyMC distribution such as pm.Gamma.dist(5, 5), or a "
+            "variable of the model."
+        )
+    highest = 1.0 if is_correlation else math.inf if name == "nugget_precision" else np.finfo(float).max
+    if not ((values > 0) & (values <= highest)).all():
+        allowed = "above 0 and at most 1" if is_correlation else "positive and finite"
+        raise ValueError(f"Priors({name}={prior!r}) must be {allowed}.")
+    return values.astype(float)
