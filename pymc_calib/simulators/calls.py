@@ -103,7 +103,7 @@ def _as_floats(returned: Any, source: str) -> np.ndarray:
         if returned is None or np.iscomplexobj(returned):
             raise TypeError("NumPy would convert this without an error")
         if np.ma.isMaskedArray(returned):
-            returned = returned.astype(float).filled(np.nan)
+            returned = np.ma.filled(returned.astype(float), np.nan)
         return np.array(returned, dtype=float, order="C")
     except (TypeError, ValueError):
         raise MismatchError(f"{advice} {returned!r:.200}.") from None

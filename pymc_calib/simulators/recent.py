@@ -1,7 +1,7 @@
 """A bounded memory of a deterministic simulator's latest outputs."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class RecentOutputs:
         self._output_size = output_size
         self._capacity = int(np.clip(_BUDGET_BYTES // (8 * output_size), _FEWEST_OUTPUTS, _MOST_OUTPUTS))
         self._outputs: OrderedDict[bytes, np.ndarray] = OrderedDict()
-        self._latest: dict[bytes, np.ndarray] = {}
+        self._latest: Iterable[np.ndarray] = ()
 
     def __reduce__(self) -> tuple:
         return RecentOutputs, (self._output_size,)
@@ -29,10 +29,13 @@ class RecentOutputs:
     def recall(self, theta: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Return the output at one point, which ``compute`` supplies if it is new."""
         key = theta.tobytes()
-        output = self._outputs.get(key)
+        output = self._outputs.pop(key, None)
         if output is None:
             output = compute(theta)
-        self._keep({key: output})
+        self._outputs[key] = output
+        self._latest = (output,)
+        if len(self._outputs) > self._capacity:
+            self._outputs.popitem(last=False)
         return output.copy()
 
     def recall_rows(self, thetas: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -48,14 +51,14 @@ class RecentOutputs:
 
     def latest_has_nan(self) -> bool:
         """Whether the latest recall met a failure."""
-        return any(np.isnan(output).any() for output in self._latest.values())
+        return any(np.isnan(output).any() for output in self._latest)
 
     def clear(self) -> None:
         self._outputs.clear()
 
     def _keep(self, outputs: dict[bytes, np.ndarray]) -> None:
         # Each operation is atomic and none needs a key to be present, so threads need no lock.
-        self._latest = outputs
+        self._latest = list(outputs.values())
         for key, output in outputs.items():
             self._outputs.pop(key, None)
             self._outputs[key] = output

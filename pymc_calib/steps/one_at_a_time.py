@@ -75,7 +75,7 @@ class OneAtATimeMetropolis(SweepStep):
 class OneAtATimeSlice(SweepStep):
     """Slice sampling of each scalar in turn, by stepping out and shrinking.
 
-    It costs about five evaluations for each scalar, but needs no good width, and so suits a target whose
+    It costs three or four evaluations for each scalar, but needs no good width, and so suits a target whose
     scale changes from place to place. Widths are tuned in warm-up and then frozen.
 
     Parameters
@@ -102,7 +102,7 @@ class OneAtATimeSlice(SweepStep):
             raise ValueError(f"A slice step cannot move the integers {integers}. Use OneAtATimeMetropolis.")
         if not isinstance(max_steps, Integral) or max_steps < 1:
             raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}.")
-        self._max_steps = int(max_steps)
+        self._max_steps: int = int(max_steps)
         self._moves = [partial(slice_move, max_steps=self._max_steps)] * len(value_vars)
         super().__init__(model, value_vars, width)
 

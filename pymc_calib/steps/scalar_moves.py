@@ -12,6 +12,7 @@ type Proposal = Callable[[float, float, np.random.Generator], tuple[float, float
 _HUMP = 0.95
 _HUMP_SD = math.sqrt(1 - _HUMP**2)
 _MOST_SHRINKS = 100
+_SHARE_STEPPING_OUT = 1 / 3
 
 
 class Move(NamedTuple):
@@ -73,23 +74,37 @@ def slice_move(
     """Make one slice update by stepping out and shrinking (Neal, 2003).
 
     Both caps keep the update reversible: the steps out are shared between the two sides at random, and a
-    search that runs out stays where it is.
+    search that runs out stays where it is. Stepping out costs two evaluations even when the width is right,
+    so a random share of the updates skips it, and shrinks an interval of twice the width.
     """
     level = current - rng.standard_exponential()
-    lower = value - width * rng.random()
-    steps_down = math.floor((max_steps + 1) * rng.random())
-    upper, stepped_up = _step_out(log_density, level, lower + width, width, max_steps - steps_down)
-    lower, stepped_down = _step_out(log_density, level, lower, -width, steps_down)
-    steps = stepped_up + stepped_down
+    if rng.random() >= _SHARE_STEPPING_OUT:
+        lower = value - 2 * width * rng.random()
+        density, _ = _shrink(log_density, level, value, lower, lower + 2 * width, rng)
+        widen = 0.0
+    else:
+        lower = value - width * rng.random()
+        steps_down = math.floor((max_steps + 1) * rng.random())
+        upper, stepped_up = _step_out(log_density, level, lower + width, width, max_steps - steps_down)
+        lower, stepped_down = _step_out(log_density, level, lower, -width, steps_down)
+        density, shrinks = _shrink(log_density, level, value, lower, upper, rng)
+        widen = _slice_widening(stepped_up + stepped_down, shrinks)
+    return Move(current, False, widen) if density is None else Move(density, True, widen)
+
+
+def _shrink(
+    log_density: LogDensity, level: float, value: float, lower: float, upper: float, rng: np.random.Generator
+) -> tuple[float | None, int]:
+    """Return the log density of the first point found in the slice, if any, and the number of misses."""
     for shrinks in range(_MOST_SHRINKS):
         proposed = lower + (upper - lower) * rng.random()
         if proposed == value:  # The interval is as narrow as rounding allows.
-            return Move(current, False, -1.0 if shrinks else 1.0)
+            return None, shrinks
         density = log_density(proposed)
         if density >= level:
-            return Move(density, True, _slice_widening(steps, shrinks))
+            return density, shrinks
         lower, upper = (proposed, upper) if proposed < value else (lower, proposed)
-    return Move(current, False, -1.0)
+    return None, _MOST_SHRINKS
 
 
 def _step_out(log_density: LogDensity, level: float, end: float, step: float, most: int) -> tuple[float, int]:

@@ -102,7 +102,7 @@ class SweepStep(ChainStep):
 
     def _declare_statistics(self) -> None:
         # PyMC stacks the statistics that two steps share, which fails for arrays of unlike length.
-        self.stats_dtypes_shapes = {
+        self.stats_dtypes_shapes: dict[str, tuple] = {
             "accepted": (np.float64, []),
             "evaluations": (np.int64, []),
             "total_failures": (np.int64, []),

@@ -21,6 +21,6 @@ def tune_widths(tuning: Record, widen: np.ndarray) -> None:
     ten out gets there in a few dozen sweeps, and then settles.
     """
     tuning["reversals"] = tuning["reversals"] + (widen * tuning["widen"] < 0)
-    tuning["widen"] = widen
+    tuning["widen"] = np.where(widen == 0, tuning["widen"], widen)  # Zero is a move with nothing to say.
     gain = _FIRST_GAIN / (1 + tuning["reversals"]) ** _GAIN_DECAY
     tuning["widths"] = np.clip(tuning["widths"] * np.exp(gain * widen), _NARROWEST, _WIDEST)

@@ -1,0 +1,36 @@
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+
+@pytest.fixture(scope="session")
+def executable(tmp_path_factory):
+    """The compiled ``spring.c``."""
+    path = tmp_path_factory.mktemp("program") / "spring"
+    subprocess.run(["cc", Path(__file__).with_name("spring.c"), "-o", path], check=True)
+    return path
+
+
+@pytest.fixture
+def wait_until():
+    def wait(condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "waited in vain"
+            time.sleep(0.005)
+
+    return wait
+
+
+@pytest.fixture
+def has_ended():
+    def ended(pid):
+        try:
+            return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return ended
