@@ -1,0 +1,189 @@
+"""Likelihoods for a stochastic simulator that has none of its own."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+
+from pymc_calib.models.abc_estimators import COVARIANCES, DENSITIES, KERNELS
+from pymc_calib.models.abc_term import ABCTerm, SimulatedData, Summary, summarise
+from pymc_calib.simulators.simulator import Simulator
+
+
+def SyntheticLikelihood(
+    name: str,
+    simulator: Simulator,
+    theta: Any,
+    *,
+    observed: ArrayLike,
+    epsilon: ArrayLike = 0.0,
+    n_simulations: int | None = None,
+    covariance: Literal["full", "diagonal", "shrunk"] = "full",
+    density: Literal["normal", "kde"] = "normal",
+    summary: Summary | None = None,
+    dims: str | Sequence[str] | None = None,
+) -> pt.TensorVariable:
+    """Add a likelihood that fits a density to the statistics of a few simulations.
+
+    The default is ``N(y | mean, covariance + diag(epsilon**2))``, with the moments of ``n_simulations``
+    runs (Wood, 2010). Sample the model with :class:`HamiltonianABC` or :class:`ABCMetropolis`.
+
+    Parameters
+    ----------
+    name : str
+        Name of the observed variable.
+    simulator : Simulator
+        A stochastic simulator.
+    theta : tensor or list of tensors
+        Its inputs, which reach it as one flat array.
+    observed : array_like
+        The data, shaped like the simulator's output.
+    epsilon : float or array_like, default 0
+        Standard deviation of the tolerance: one number, or one for each statistic.
+    n_simulations : int, optional
+        Runs for each estimate. The default is 10 with a diagonal covariance and otherwise three for each
+        statistic, at least 10; with ``density="kde"``, five times that. :func:`pilot_check` recommends one.
+    covariance : {"full", "diagonal", "shrunk"}
+        "diagonal" needs few runs, but is overconfident if the statistics are correlated. "shrunk" keeps as
+        much of the correlations as the runs support.
+    density : {"normal", "kde"}
+        "kde" is a kernel density estimate, for a few statistics that are skewed.
+    summary : callable, optional
+        Maps one output to its statistics. It is applied to the data and to every run, and a run has failed
+        if any of its statistics is not finite.
+    dims : str or sequence of str, optional
+        Dimensions of ``observed``.
+
+    Returns
+    -------
+    TensorVariable
+        The observed variable. Its predictive draws are raw runs of the simulator, without the tolerance.
+    """
+    check_choice("covariance", covariance, COVARIANCES)
+    check_choice("density", density, DENSITIES)
+    data, statistics = _checked_data(simulator, observed, summary)
+    if n_simulations is None:
+        n_simulations = 10 if covariance == "diagonal" else max(10, 3 * len(statistics))
+        n_simulations *= 5 if density == "kde" else 1
+    check_count("n_simulations", n_simulations, least=2)
+    if covariance == "full" and n_simulations <= len(statistics):
+        raise ValueError(
+            f"n_simulations={n_simulations} is too few for the full covariance of {len(statistics)} "
+            f"statistics, which would be singular. Use about {3 * len(statistics)}, or "
+            "covariance='shrunk' or 'diagonal'."
+        )
+    estimator = DENSITIES[density](statistics, _checked_epsilon(epsilon, len(statistics)), covariance)
+    return _observe(ABCTerm(name, simulator, summary, estimator, n_simulations), theta, data, dims)
+
+
+def KernelLikelihood(
+    name: str,
+    simulator: Simulator,
+    theta: Any,
+    *,
+    observed: ArrayLike,
+    epsilon: ArrayLike,
+    n_simulations: int = 10,
+    kernel: Literal["gaussian", "ball"] = "gaussian",
+    summary: Summary | None = None,
+    dims: str | Sequence[str] | None = None,
+) -> pt.TensorVariable:
+    """Add a likelihood that averages a kernel of the distance from each simulation to the data.
+
+    It assumes nothing about the statistics' distribution, and its posterior does not depend on
+    ``n_simulations``. It is noisy unless the statistics are few or ``epsilon`` is wide. Sample the model
+    with :class:`HamiltonianABC` or :class:`ABCMetropolis`.
+
+    Parameters
+    ----------
+    name, simulator, theta, observed, summary, dims
+        As in :func:`SyntheticLikelihood`.
+    epsilon : float or array_like
+        The Gaussian kernel's standard deviation, or the ball's radius: one positive number, or one for
+        each statistic.
+    n_simulations : int, default 10
+        Runs for each estimate.
+    kernel : {"gaussian", "ball"}
+        With "ball" a run counts if the Euclidean norm of ``(statistics - observed) / epsilon`` is at most 1.
+
+    Returns
+    -------
+    TensorVariable
+        The observed variable. Its predictive draws are raw runs of the simulator, without the tolerance.
+    """
+    check_choice("kernel", kernel, KERNELS)
+    check_count("n_simulations", n_simulations, least=1)
+    data, statistics = _checked_data(simulator, observed, summary)
+    tolerance = _checked_epsilon(epsilon, len(statistics))
+    if not tolerance.all():
+        raise ValueError("A kernel needs a positive epsilon. Raise it, or use SyntheticLikelihood.")
+    estimator = KERNELS[kernel](statistics, tolerance)
+    return _observe(ABCTerm(name, simulator, summary, estimator, n_simulations), theta, data, dims)
+
+
+def abc_terms(model: pm.Model) -> list[pt.TensorVariable]:
+    """Return the model's variables that have a synthetic or a kernel likelihood."""
+    return [rv for rv in model.observed_RVs if isinstance(rv.owner.op, SimulatedData)]
+
+
+def check_choice(option: str, value: object, choices: Collection[str | None]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(option: str, value: object, *, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+
+
+def _checked_data(
+    simulator: Simulator, observed: ArrayLike, summary: Summary | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the raw data and their statistics."""
+    if not (isinstance(simulator, Simulator) and simulator.stochastic):
+        raise TypeError(
+            "This likelihood needs pmc.Simulator(fn, shape=..., stochastic=True), where fn takes (theta, "
+            "rng). Give a deterministic simulator an ordinary likelihood, such as pm.Normal."
+        )
+    if isinstance(observed, pt.TensorVariable):
+        raise TypeError("observed must be an array of numbers, not pm.Data or another tensor.")
+    data = np.ma.filled(np.ma.array(observed, dtype=float, copy=True), np.nan)
+    if np.squeeze(data).shape != tuple(length for length in simulator.shape if length != 1):
+        raise ValueError(
+            f"observed has shape {data.shape}, but the simulator's output has shape {simulator.shape}. "
+            "Make them equal; with a summary function, both describe the raw data."
+        )
+    data = data.reshape(simulator.shape)
+    if not np.isfinite(data).all():
+        raise ValueError(
+            f"observed has NaN or infinite values at {np.flatnonzero(~np.isfinite(data))[:10].tolist()}. "
+            "Leave those entries out of both the data and the simulator's output."
+        )
+    statistics = summarise(data.copy(), summary)
+    if not (statistics.size and np.isfinite(statistics).all()):
+        raise ValueError(f"The summary of observed is {statistics}. Make it return finite numbers.")
+    return data, statistics
+
+
+def _checked_epsilon(epsilon: ArrayLike, n_statistics: int) -> np.ndarray:
+    values = np.array(epsilon, dtype=float).ravel()
+    if len(values) not in (1, n_statistics):
+        raise ValueError(
+            f"epsilon has {len(values)} entries for {n_statistics} statistics. Give one, or one for each."
+        )
+    if not np.all(np.isfinite(values) & (values >= 0)):
+        raise ValueError(f"epsilon is a standard deviation: make it finite and not negative, not {epsilon}.")
+    return np.broadcast_to(values, n_statistics).copy()
+
+
+def _observe(
+    term: ABCTerm, theta: Any, data: np.ndarray, dims: str | Sequence[str] | None
+) -> pt.TensorVariable:
+    parts = theta if isinstance(theta, list | tuple) else [theta]
+    flat = pt.concatenate([pt.as_tensor_variable(part).astype("float64").ravel() for part in parts])
+    _, rv = SimulatedData(term)(flat, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
+    return pm.modelcontext(None).register_rv(rv, term.name, observed=data, dims=dims)

@@ -1,0 +1,134 @@
+"""One likelihood-free term of a model, and the random variable that carries it in the graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pytensor.graph import Apply, Op
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_calib.models.abc_estimators import Estimator
+from pymc_calib.simulators.simulator import Simulator
+
+type Summary = Callable[[np.ndarray], ArrayLike]
+
+_SEED_LIMIT = 2**63
+
+
+def draw_seeds(rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
+    return rng.integers(_SEED_LIMIT, size=size)
+
+
+def summarise(output: np.ndarray, summary: Summary | None) -> np.ndarray:
+    return np.asarray(output if summary is None else summary(output), dtype=float).ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class ABCTerm:
+    """A stochastic simulator, and the way its runs are compared with the data."""
+
+    name: str
+    simulator: Simulator
+    summary: Summary | None
+    estimator: Estimator
+    n_simulations: int
+
+    @property
+    def n_statistics(self) -> int:
+        return len(self.estimator.observed)
+
+    def simulate(self, thetas: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """Run one batch, and return a row of statistics for each run: all NaN where it failed."""
+        outputs = self.simulator.run(thetas, seeds)
+        if self.summary is None:
+            statistics = outputs.reshape(len(seeds), -1)
+        else:
+            statistics = np.array([self._statistics_of(output) for output in outputs])
+        return np.where(np.isfinite(statistics).all(axis=1, keepdims=True), statistics, np.nan)
+
+    def _statistics_of(self, output: np.ndarray) -> np.ndarray:
+        if np.isnan(output).all():  # There is nothing to summarise, though a count would still give a number.
+            return np.full(self.n_statistics, np.nan)
+        statistics = summarise(output, self.summary)
+        if len(statistics) != self.n_statistics:
+            raise ValueError(
+                f"The summary of {self.name!r} gave {len(statistics)} statistics for a simulation but "
+                f"{self.n_statistics} for the observed data. Make it return the same number every time."
+            )
+        return statistics
+
+
+class SimulatedData(RandomVariable):
+    """The simulator's raw output, so that predictive draws run the simulator."""
+
+    __props__ = (*RandomVariable.__props__, "term")
+    _print_name = ("Simulated", "\\operatorname{Simulated}")
+
+    def __init__(self, term: ABCTerm, **props: Any) -> None:
+        self.term = term
+        self.simulator = term.simulator
+        signature = f"(d)->({','.join(map(str, term.simulator.shape))})"
+        super().__init__(**{"name": "simulated", "signature": signature, "dtype": "float64", **props})
+
+    def __str__(self) -> str:
+        return f"Simulated{{{self.term.name}}}"
+
+    def term_for(self, observed: pt.TensorVariable) -> ABCTerm:
+        """Return the term for the data that a model holds now, which ``pm.observe`` may have replaced."""
+        statistics = summarise(np.array(observed.eval(mode="FAST_COMPILE"), dtype=float), self.term.summary)
+        return replace(self.term, estimator=replace(self.term.estimator, observed=statistics))
+
+    def fingerprint(self) -> dict[str, str]:
+        term, estimator = self.term, self.term.estimator
+        return {
+            f"the statistics of {term.name!r}": str(estimator.observed.tolist()),
+            f"the epsilon of {term.name!r}": str(estimator.epsilon.tolist()),
+            f"the n_simulations of {term.name!r}": str(term.n_simulations),
+            f"the kind of likelihood of {term.name!r}": f"{type(estimator).__name__} {estimator.covariance}",
+        }
+
+    def rng_fn(self, rng: np.random.Generator, theta: np.ndarray, size: tuple[int, ...] | None) -> np.ndarray:
+        batch = theta.shape[:-1] if size is None else size
+        thetas = np.broadcast_to(theta, (*batch, theta.shape[-1])).reshape(-1, theta.shape[-1])
+        outputs = self.simulator.run(thetas, draw_seeds(rng, len(thetas)))
+        return outputs.reshape((*batch, *self.simulator.shape))
+
+
+class NoDensity(Op):
+    """Stands for the log density that a simulator lacks, and stops any sampler that asks for it.
+
+    A noisy estimate in its place would let an ordinary sampler converge, to the wrong posterior.
+    """
+
+    __props__ = ()
+
+    def make_node(self, theta: pt.TensorVariable) -> Apply:
+        return Apply(self, [theta], [pt.dscalar()])
+
+    def do_constant_folding(self, *_: object) -> bool:
+        return False
+
+    def infer_shape(self, *_: object) -> list[tuple]:
+        return [()]
+
+    def perform(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "This model has a SyntheticLikelihood or KernelLikelihood, whose density only an ABC step can "
+            "estimate. Call pmc.sample(), or pass step=pmc.HamiltonianABC() or step=pmc.ABCMetropolis() to "
+            "pm.sample(), with no other step beside it."
+        )
+
+    pullback = perform
+
+
+class _SimulatedDistribution(pm.Distribution):
+    """Defining this class is what registers the log density with PyMC."""
+
+    rv_type = SimulatedData
+
+    def logp(value: Any, theta: pt.TensorVariable) -> pt.TensorVariable:
+        return NoDensity()(theta)

@@ -1,0 +1,1 @@
+"""Ways to turn gradients into moves, one to a file."""

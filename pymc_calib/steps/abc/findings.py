@@ -1,0 +1,40 @@
+"""What users are told about a run, worked out from its sampler statistics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pymc_calib.steps.abc.probes import LEAST_SMOOTHNESS, MOST_NOISE
+
+
+def tuning_findings(statistics: Mapping[str, Any]) -> list[str]:
+    """Return the warnings that are known before the end of warm-up."""
+    messages = []
+    if np.any(statistics["fallback"]):
+        messages.append(
+            "HamiltonianABC falls back to a pseudo-marginal random walk, because the simulator is not smooth "
+            "in theta for a fixed seed: its noise at nearby points has a correlation below "
+            f"{LEAST_SMOOTHNESS} (the sampler statistic `smoothness`). Poisson and gamma draws, and chaotic "
+            "dynamics, do that. The walk is exact, but needs many more draws."
+        )
+    if np.any(np.asarray(statistics["log_likelihood_sd"]) > MOST_NOISE):
+        messages.append(
+            f"The log likelihood is noisy: its sd exceeds {MOST_NOISE:g} (the sampler statistic "
+            "`log_likelihood_sd`), so chains may stick. Raise n_simulations or epsilon, or use fewer "
+            "statistics; pmc.pilot_check recommends a number of simulations."
+        )
+    return messages
+
+
+def closing_findings(statistics: Mapping[str, Any]) -> list[str]:
+    """Return the warnings that need the whole run, from the totals of one chain or the draws of all."""
+    calls, failures = (
+        int(np.atleast_1d(statistics[name])[..., -1].sum()) for name in ("total_calls", "total_failures")
+    )
+    if not failures:
+        return []
+    return [
+        f"{failures} of {calls} simulations failed, warm-up included. Each was dropped, and its estimate of "
+        "the likelihood multiplied by the share that succeeded."
+    ]

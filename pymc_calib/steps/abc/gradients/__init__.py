@@ -1,0 +1,1 @@
+"""Estimates of the log posterior's gradient, one to a file."""

@@ -1,0 +1,104 @@
+"""A cheap model of one term's statistics: how their mean and noise vary with ``u`` and with the seeds.
+
+A seed's *anchor* is its run at one fixed point. For a smooth simulator it predicts that seed's noise elsewhere.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_calib.models.abc_estimators import Estimator, add_variances
+from pymc_calib.steps.abc.polynomial import Polynomial, regress
+from pymc_calib.storage.records import Record
+
+_OUTLIER_SDS = 8
+
+
+@dataclass(frozen=True)
+class Moments:
+    """In the paper's terms: m(u), λ, C/2, the noise at ``u = 0``, and the anchors' mean and limits."""
+
+    mean: Record
+    persistence: np.ndarray
+    log_sd_slopes: np.ndarray
+    noise: np.ndarray
+    anchor_mean: np.ndarray
+    anchor_limits: np.ndarray
+
+    def given(self, anchors: np.ndarray, estimator: Estimator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the offset of the seeds' mean from m(0), and their covariance there."""
+        valid = anchors[np.isfinite(anchors[:, 0])]
+        if not len(valid):
+            return np.zeros(len(self.persistence)), self.noise
+        deviations = self.persistence * (np.clip(valid, *self.anchor_limits) - self.anchor_mean)
+        unexplained = _rescaled(self.noise, np.sqrt(1 - self.persistence**2))
+        return deviations.sum(axis=0) / len(valid), estimator.spread(deviations) + unexplained
+
+
+def fit_moments(
+    estimator: Estimator, u: np.ndarray, statistics: np.ndarray, anchors: np.ndarray, *, degree: int
+) -> Moments:
+    """Regress each statistic on the monomials of ``u`` and on its anchor. Rows must all be valid."""
+    statistics = np.clip(statistics, *_limits(statistics, estimator))
+    anchor_limits = _limits(anchors, estimator)
+    anchors = np.clip(anchors, *anchor_limits)
+    anchor_mean = anchors.mean(axis=0)
+    anchors = anchors - anchor_mean
+    # Each statistic has a regressor of its own, so both are first cleared of the shared ones.
+    coefficients, residuals = regress(u, np.hstack([statistics, anchors]), degree=degree)
+    (of_statistics, of_anchors), (left, left_of_anchors) = np.hsplit(coefficients, 2), np.hsplit(residuals, 2)
+    persistence = np.clip(_ratio(np.sum(left * left_of_anchors, 0), np.sum(left_of_anchors**2, 0)), 0, 1)
+    mean = Polynomial.from_coefficients(of_statistics - persistence * of_anchors, u.shape[1])
+    errors = left + persistence * (anchors - left_of_anchors)
+    slopes = _log_variance_slopes(u, errors)
+    noise = _rescaled(estimator.spread(errors), np.exp(-np.sum(slopes**2, axis=1) / 4))
+    return Moments(vars(mean), persistence, slopes / 2, noise, anchor_mean, anchor_limits)
+
+
+def normal_force(
+    estimator: Estimator, mean: np.ndarray, offset: np.ndarray, spread: np.ndarray, log_sd: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """Return the log of N(y | mean + s offset, s spread s + ε²), where s = exp(log_sd), up to a constant,
+    and its derivatives in ``mean`` and in ``log_sd``."""
+    sd = np.exp(log_sd)
+    shift, noise = sd * offset, _rescaled(spread, sd)
+    residual = estimator.observed - mean - shift
+    covariance = add_variances(noise, estimator.tolerance_variance)
+    if covariance.ndim == 1:
+        pull = residual / covariance
+        log_determinant = np.log(covariance).sum()
+        widening = (pull**2 - 1 / covariance) * noise
+    else:
+        sign, log_determinant = np.linalg.slogdet(covariance)
+        if not (sign > 0 and np.isfinite(log_determinant)):
+            return np.nan, residual, residual
+        precision = np.linalg.inv(covariance)
+        pull = precision @ residual
+        widening = pull * (noise @ pull) - (precision * noise).sum(axis=1)
+    return -0.5 * float(residual @ pull + log_determinant), pull, pull * shift + widening
+
+
+def _limits(rows: np.ndarray, estimator: Estimator) -> np.ndarray:
+    middle = np.median(rows, axis=0)
+    # The quantile serves a statistic that is mostly at one value.
+    half, most = np.quantile(np.abs(rows - middle), [0.5, 0.99], axis=0)
+    reach = _OUTLIER_SDS * (np.where(half > 0, 1.48 * half, most) + estimator.epsilon)
+    return np.array([middle - reach, middle + reach])
+
+
+def _log_variance_slopes(u: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Regress the relative squared errors on ``u``, and shrink away what chance would explain."""
+    relative = _ratio(errors**2, np.mean(errors**2, axis=0))
+    slopes = regress(u, relative, degree=1)[0][1:].T
+    by_chance = u.shape[1] * relative.var(axis=0) / len(u)
+    return np.ascontiguousarray(
+        slopes * np.maximum(0, 1 - _ratio(by_chance, np.sum(slopes**2, axis=1)))[:, None]
+    )
+
+
+def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return numerator / np.where(denominator > 0, denominator, np.inf)
+
+
+def _rescaled(covariance: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    return covariance * sd * (sd if covariance.ndim == 1 else sd[:, None])

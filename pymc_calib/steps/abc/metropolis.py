@@ -1,0 +1,60 @@
+"""ABC-MCMC with a random walk."""
+
+from typing import Any, Literal
+
+import pymc as pm
+from numpy.typing import ArrayLike
+
+from pymc_calib.models.abc_likelihoods import check_choice
+from pymc_calib.steps.abc.frame import covariance_root
+from pymc_calib.steps.abc.step import ABCStep, check_refresh_probability
+from pymc_calib.steps.abc.walk import RandomWalk
+
+
+class ABCMetropolis(ABCStep):
+    """A random walk for models with a :func:`SyntheticLikelihood` or a :func:`KernelLikelihood`.
+
+    Warm-up finds the posterior from the prior, and adapts the proposal's covariance and width.
+
+    Parameters
+    ----------
+    vars
+        All the free variables, which is the default. The step allows no other beside it.
+    method : {"pseudo-marginal", "sticky", "marginal"}
+        "pseudo-marginal" simulates each proposal with new seeds and keeps the current estimate. It is exact,
+        even for a simulator that ignores its ``rng``. "sticky" keeps the seeds and replaces a few at a time;
+        it is exact, and faster if the simulator is smooth for a fixed seed. "marginal" also simulates the
+        current point again, so it never sticks, but it is biased.
+    refresh_probability
+        With "sticky", the chance that a seed is offered a replacement in an iteration. By default the
+        square root of ``n_simulations`` are.
+    proposal_covariance
+        Fixes the proposal's shape, on PyMC's unconstrained scale: a number, a diagonal or a matrix. Its
+        width is still adapted. The chain then starts at ``initvals``, with no search from the prior.
+    model
+        The default is the enclosing model.
+    """
+
+    name = "abc_metropolis"
+    default_tune_steps = 2000
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        method: Literal["pseudo-marginal", "sticky", "marginal"] = "pseudo-marginal",
+        refresh_probability: float | None = None,
+        proposal_covariance: ArrayLike | None = None,
+        model: pm.Model | None = None,
+    ) -> None:
+        check_choice("method", method, ("pseudo-marginal", "sticky", "marginal"))
+        check_refresh_probability(refresh_probability, sticky=method == "sticky")
+        super().__init__(vars, model)
+        if proposal_covariance is not None:
+            self._root = covariance_root(proposal_covariance, self._target.size, "proposal_covariance")
+        self._transition = RandomWalk(method == "sticky", method == "marginal", refresh_probability)
+        self._settings = {
+            "method": method,
+            "refresh_probability": refresh_probability,
+            "proposal_covariance": self._root,
+        }

@@ -1,0 +1,46 @@
+"""Draws from the prior on the sampler's scale, which tell warm-up where to begin and in what units."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+_N_DRAWS = 1000
+_LEAST_FINITE_SHARE = 0.9
+
+
+def prior_draws(model: pm.Model) -> dict[Any, np.ndarray]:
+    """Return draws shaped (draw, scalar) for each free variable that has usable ones, in the model's order.
+
+    An improper prior has none. Nor has a prior whose draws underflow, or fall outside its transform's range.
+    """
+    variables = [rv for rv in map(model.values_to_rvs.get, model.value_vars) if _can_be_drawn(rv)]
+    if not variables:
+        return {}
+    with np.errstate(all="ignore"):
+        columns = _draw([_unconstrained(rv, model) for rv in variables], _N_DRAWS)
+    return {
+        rv: draws.astype(float)
+        for rv, draws in zip(variables, columns, strict=True)
+        if np.isfinite(draws).all(axis=1).mean() >= _LEAST_FINITE_SHARE
+    }
+
+
+def _draw(graphs: list, n_draws: int) -> list[np.ndarray]:
+    # Compiling would take longer than these few draws.
+    return pm.draw(graphs, n_draws, random_seed=0, mode="FAST_COMPILE")
+
+
+def _can_be_drawn(rv: Any) -> bool:
+    try:
+        _draw([rv], 1)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _unconstrained(rv: Any, model: pm.Model) -> Any:
+    transform = model.rvs_to_transforms[rv]
+    value = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
+    return pt.as_tensor(value, allow_xtensor_conversion=True).ravel()

@@ -1,0 +1,58 @@
+"""Small experiments on a simulator, shared by warm-up and the pilot check."""
+
+import math
+
+import numpy as np
+
+from pymc_calib.models.abc_estimators import Estimator
+from pymc_calib.models.abc_term import draw_seeds
+from pymc_calib.steps.abc.scores import normal_scores
+from pymc_calib.steps.abc.target import Target
+
+LEAST_SMOOTHNESS = 0.3
+MOST_NOISE = 2.0
+_N_SEEDS = 30
+_N_SUBSETS = 100
+
+
+def smoothness(target: Target, index: int, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return, for each statistic, how much of a seed's noise at the first position persists at the others.
+
+    This is a correlation across seeds: 1 if the simulator is smooth for a fixed seed, and 0 if a move is as
+    good as a new seed. It is NaN for a statistic that shows no noise.
+    """
+    _, evaluations = target.evaluate_rows(positions)
+    first, *others = target.simulate_grid(index, evaluations, draw_seeds(rng, _N_SEEDS))
+    products = np.zeros((3, first.shape[1]))
+    for other in others:
+        valid = np.isfinite(first[:, 0] + other[:, 0])
+        if valid.sum() > 2:
+            here, there = (
+                scores - scores.mean(axis=0) for scores in map(normal_scores, (first[valid], other[valid]))
+            )
+            products += np.sum([here * there, here**2, there**2], axis=1)
+    with np.errstate(invalid="ignore"):
+        return products[0] / np.sqrt(products[1] * products[2])
+
+
+def mean_smoothness(correlations: np.ndarray) -> float:
+    """Average over the statistics that have noise. Without any, nothing can be rough."""
+    noisy = correlations[np.isfinite(correlations)]
+    return float(noisy.mean()) if noisy.size else 1.0
+
+
+def likelihood_noise(
+    estimator: Estimator, pool: np.ndarray, n_simulations: int, rng: np.random.Generator
+) -> float:
+    """Return the sd of the log likelihood from ``n_simulations`` runs, over subsets of a larger pool.
+
+    Estimates of zero are left out, and add the noise that their share would cause by itself.
+    """
+    subsets = (rng.choice(len(pool), n_simulations, replace=False) for _ in range(_N_SUBSETS))
+    estimates = np.array([estimator(pool[rows]) for rows in subsets])
+    finite = estimates[np.isfinite(estimates)]
+    if len(finite) < 2:
+        return math.inf
+    with np.errstate(over="ignore"):
+        variance = finite.var(ddof=1) / (1 - n_simulations / len(pool))
+    return math.sqrt(variance + 2 * math.log(len(estimates) / len(finite)))

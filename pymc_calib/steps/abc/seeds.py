@@ -1,0 +1,85 @@
+"""Sticky seeds: replacing a few at a time, and checking that a seed fixes the simulator's output."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_calib.models.abc_term import draw_seeds
+from pymc_calib.steps.abc.chain import Chain, acceptance
+
+
+def refresh_seeds(chain: Chain, probability: float | None) -> None:
+    """Propose new seeds for some slots, each with its own test on the likelihood ratio.
+
+    Each slot is chosen with ``probability``; without one, the square root of their number are.
+    """
+    outcomes = []
+    for index, term in enumerate(chain.target.terms):
+        n_slots = term.n_simulations
+        count = round(math.sqrt(n_slots)) if probability is None else chain.rng.binomial(n_slots, probability)
+        if count:
+            outcomes += _refresh_slots(chain, index, chain.rng.permutation(n_slots)[:count])
+    if outcomes:
+        chain.report["seeds_accepted"] = sum(outcomes) / len(outcomes)
+
+
+def _refresh_slots(chain: Chain, index: int, slots: np.ndarray) -> list[bool]:
+    state, anchors = chain.state, chain.learned.get("anchors")
+    offered = draw_seeds(chain.rng, len(slots))
+    # A learned force needs each new seed's run at the anchor point, which goes in the same batch.
+    thetas = [state.thetas[index], *([anchors[index]["theta"]] if anchors else [])]
+    runs = chain.target.simulate(index, np.repeat(thetas, len(slots), axis=0), np.tile(offered, len(thetas)))
+    seeds, statistics, current = (
+        state.seeds[index].copy(),
+        state.statistics[index],
+        state.log_likelihoods[index],
+    )
+    outcomes = []
+    for row, slot in enumerate(slots):
+        trial = statistics.copy()
+        trial[slot] = runs[row]
+        proposed = chain.target.terms[index].estimator(trial)
+        outcomes.append(chain.rng.random() < acceptance(proposed - current))
+        if outcomes[-1]:
+            seeds[slot], statistics, current = offered[row], trial, proposed
+            if anchors:
+                anchors[index]["statistics"][slot] = runs[len(slots) + row]
+    chain.state = replace(
+        state,
+        seeds=_with(state.seeds, index, seeds),
+        statistics=_with(state.statistics, index, statistics),
+        log_likelihoods=_with(state.log_likelihoods, index, current),
+    )
+    return outcomes
+
+
+def _with[T](items: list[T], index: int, item: T) -> list[T]:
+    return [*items[:index], item, *items[index + 1 :]]
+
+
+def check_repeatable(chain: Chain) -> None:
+    """Run the current seeds again, and raise an error if they give other statistics."""
+    state = chain.state
+    for index, term in enumerate(chain.target.terms):
+        # In reverse, to catch a vectorised simulator that draws a whole batch from one generator.
+        again = chain.target.simulate(index, state.thetas[index], state.seeds[index][::-1])[::-1]
+        if not agree(state.statistics[index], again):
+            raise ValueError(
+                f"The simulator of {term.name!r} gave two answers for one seed, at theta = "
+                f"{state.thetas[index].tolist()}, so sticky seeds would give a wrong posterior. Make it draw "
+                "only from the `rng` that it is given (if vectorised, each row from its own), or use "
+                "step=pmc.ABCMetropolis(method='pseudo-marginal'), which never repeats a seed."
+            )
+
+
+def agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two sets of runs differ by no more than rounding, which is far less than seeds do."""
+    valid = np.isfinite(first[:, 0])
+    if not np.array_equal(valid, np.isfinite(second[:, 0])):
+        return False
+    first, second = first[valid], second[valid]
+    if not valid.any():
+        return True
+    spread = np.median(np.abs(first - np.median(first, axis=0)), axis=0)
+    return bool(np.all(np.abs(first - second) <= 1e-3 * spread + 1e-12 * np.abs(first)))

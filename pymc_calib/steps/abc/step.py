@@ -1,0 +1,212 @@
+"""The PyMC step around an ABC transition: starting, warm-up windows, memory and statistics."""
+
+import math
+import multiprocessing
+import warnings
+from collections.abc import Callable, Mapping
+from itertools import cycle, islice
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+from pymc.exceptions import SamplingError
+from pymc.util import get_value_vars_from_user_vars
+from rich.progress import TextColumn
+from rich.table import Column
+
+from pymc_calib.models.abc_term import draw_seeds
+from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
+from pymc_calib.steps.abc.findings import closing_findings, tuning_findings
+from pymc_calib.steps.abc.frame import Frame
+from pymc_calib.steps.abc.probes import likelihood_noise
+from pymc_calib.steps.abc.search import search
+from pymc_calib.steps.abc.seeds import check_repeatable
+from pymc_calib.steps.abc.target import Point, State, Target
+from pymc_calib.steps.base import ChainStep
+from pymc_calib.storage.records import Record
+
+_SHORTEST_WINDOW = 10
+_MOST_DRAWS_KEPT = 2000
+_ITERATIONS_PER_SEED_CHECK = 200
+_STARTS_COMPARED = 10
+_MOST_STARTS_TRIED = 200
+_NO_SIBLINGS = (
+    "{} must own every free variable, because the simulations that it keeps belong to one point. Leave out "
+    "`vars`, and pass it as the only step, with no sibling: it moves discrete variables too."
+)
+
+
+class ABCStep(ChainStep):
+    """A subclass sets ``_transition``, ``_settings``, and ``_root`` if the user fixed the frame's shape."""
+
+    stats_dtypes_shapes: ClassVar = {
+        "accepted": (np.float64, []),
+        "seeds_accepted": (np.float64, []),
+        "diverged": (bool, []),
+        "calls": (np.int64, []),
+        "failures": (np.int64, []),
+        "total_calls": (np.int64, []),
+        "total_failures": (np.int64, []),
+        "log_likelihood_estimate": (np.float64, []),
+        "log_likelihood_sd": (np.float64, []),
+        "smoothness": (np.float64, []),
+        "fallback": (bool, []),
+        "warning": (object, None),
+    }
+
+    _transition: Transition
+    _settings: Record
+    _root: np.ndarray | None = None
+
+    def __init__(self, variables: Any, model: pm.Model | None) -> None:
+        model = pm.modelcontext(model)
+        if variables is not None and set(get_value_vars_from_user_vars(variables, model)) != set(
+            model.value_vars
+        ):
+            raise ValueError(_NO_SIBLINGS.format(type(self).__name__))
+        self._target = Target(model)
+        super().__init__(model.value_vars)
+
+    def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
+        super().setup_chain(rng, tune, draws)
+        self._n_iterations = tune + draws
+
+    def settings(self) -> Record:
+        """Return the options that a checkpoint must share with this step."""
+        return self._settings
+
+    def review(self, sample_stats: Mapping[str, Any]) -> list[str]:
+        """Return the warnings that a finished run deserves."""
+        return tuning_findings(sample_stats) + closing_findings(sample_stats)
+
+    def step(self, point: Point) -> tuple[dict[str, np.ndarray], list[Record]]:
+        """Make one iteration. A chain's first also searches for the posterior."""
+        self._target.calls = self._target.failures = 0
+        position = self._target.position_of(point)
+        chain = self._resume(position) if self.memory else self._begin(position)
+        iteration = self.memory["iteration"]
+        if self._transition.sticky and iteration % _ITERATIONS_PER_SEED_CHECK == 0:
+            check_repeatable(chain)
+        is_final_fit = self._warm_up(chain, iteration)
+        self._transition.advance(chain)
+        moved = self._target.point_at(chain.state.position)
+        self.memory.update(
+            iteration=iteration + 1,
+            state=vars(chain.state),
+            frame=vars(chain.frame),
+            returned=self._target.position_of(moved),
+            calls=self.memory["calls"] + self._target.calls,
+            failures=self.memory["failures"] + self._target.failures,
+        )
+        statistics = self._statistics(chain)
+        self._tell(statistics, is_final_fit)
+        return dict(point) | moved, [statistics]
+
+    def _progress(self, iteration: int) -> float:
+        return iteration / self.n_tune if self.tune and iteration < self.n_tune else 1.0
+
+    def _resume(self, position: np.ndarray) -> Chain:
+        memory = self.memory
+        if position.tobytes() != memory["returned"].tobytes():
+            raise ValueError("Another step moved the point. " + _NO_SIBLINGS.format(type(self).__name__))
+        state, frame = State(**memory["state"]), Frame(**memory["frame"])
+        return Chain(
+            self._target, self.rng, self._progress(memory["iteration"]), state, frame, memory["learned"]
+        )
+
+    def _begin(self, position: np.ndarray) -> Chain:
+        if self._root is None:
+            frame, candidates = search(self._target, position, self.rng)
+        else:
+            frame, candidates = Frame.from_root(position, self._root, self._target.integer), np.empty(0)
+        state = self._first_state([position, *candidates])
+        self.memory.update(iteration=0, calls=0, failures=0, window=[], learned={}, noise=math.nan)
+        return Chain(self._target, self.rng, self._progress(0), state, frame, self.memory["learned"])
+
+    def _first_state(self, positions: list[np.ndarray]) -> State:
+        """Return the best of the first few positions; without warm-up, the first that has a density."""
+        found = []
+        for count, position in enumerate(islice(cycle(positions), _MOST_STARTS_TRIED), start=1):
+            state = self._target.state_at(position, self._target.fresh_seeds(self.rng))
+            if state and math.isfinite(state.log_posterior):
+                found.append(state)
+            if found and (not self.tune or count >= min(_STARTS_COMPARED, len(positions))):
+                return max(found, key=lambda state: state.log_posterior)
+        raise SamplingError(
+            f"No starting point with a positive estimate of the posterior was found, in {self._target.calls} "
+            f"simulations, of which {self._target.failures} failed. Give `initvals` at which the prior is "
+            "finite and the simulator succeeds. If it does, raise epsilon or n_simulations: a ball must catch "
+            "some runs, and a statistic that is constant, or that others determine, needs a positive epsilon."
+        )
+
+    def _warm_up(self, chain: Chain, iteration: int) -> bool:
+        """Refit at the start and after each window, and return whether this was the last such fit."""
+        if iteration and not chain.is_tuning:
+            return False
+        ends = [math.ceil(share * self.n_tune) for share in WINDOW_ENDS]
+        fits = [0, *(end for end in ends if _SHORTEST_WINDOW <= end < self.n_tune)]
+        if iteration in fits:
+            draws = np.reshape(self.memory["window"], (-1, self._target.size))
+            self.memory["window"] = []
+            if iteration and self._root is None:
+                chain.frame = chain.frame.refitted(draws, self._target.integer)
+            elif iteration:
+                chain.frame = chain.frame.recentred(draws)
+            self._transition.prepare(chain, draws)
+        if iteration < fits[-1] and iteration % math.ceil(self.n_tune / _MOST_DRAWS_KEPT) == 0:
+            self.memory["window"].append(chain.state.position)
+        if iteration == fits[-1]:
+            self.memory["noise"] = self._noise(chain)
+        return iteration == fits[-1]
+
+    def _noise(self, chain: Chain) -> float:
+        central = self._target.evaluate(self._target.rounded(chain.frame.centre)) or chain.state
+        noises = []
+        for index, term in enumerate(self._target.terms):
+            seeds = draw_seeds(self.rng, max(100, 5 * term.n_simulations))
+            pool = self._target.simulate(index, central.thetas[index], seeds)
+            noises.append(likelihood_noise(term.estimator, pool, term.n_simulations, self.rng))
+        return math.hypot(*noises)
+
+    def _statistics(self, chain: Chain) -> Record:
+        return {
+            "seeds_accepted": math.nan,
+            "diverged": False,
+            "calls": self._target.calls,
+            "failures": self._target.failures,
+            "total_calls": self.memory["calls"],
+            "total_failures": self.memory["failures"],
+            "log_likelihood_estimate": sum(chain.state.log_likelihoods),
+            "log_likelihood_sd": self.memory["noise"],
+            "smoothness": chain.learned.get("smoothness", math.nan),
+            "fallback": chain.learned.get("fallback", False),
+            "warning": None,
+        } | chain.report
+
+    def _tell(self, statistics: Record, is_final_fit: bool) -> None:
+        """pm.sample never calls `review`, but it logs a statistic called "warning", even from a worker."""
+        messages = tuning_findings(statistics) if is_final_fit else []
+        while messages and multiprocessing.parent_process() is None:
+            warnings.warn(messages.pop(0), stacklevel=1)
+        if self.memory["iteration"] == self._n_iterations:
+            messages += closing_findings(statistics)
+        statistics["warning"] = "\n".join(messages) or None
+
+    @staticmethod
+    def _progressbar_config(n_chains: int = 1) -> tuple[list, dict[str, list]]:
+        column = TextColumn("{task.fields[total_calls]}", table_column=Column("Simulations", ratio=1))
+        return [column], {"total_calls": [0] * n_chains}
+
+    @staticmethod
+    def _make_progressbar_update_functions() -> tuple[Callable]:
+        return (lambda statistics: {"total_calls": statistics["total_calls"]},)
+
+
+def check_refresh_probability(probability: float | None, *, sticky: bool) -> None:
+    if probability is not None and not sticky:
+        raise ValueError("refresh_probability applies to sticky seeds only. Leave it out, or use them.")
+    if probability is not None and not 0 < probability <= 1:
+        raise ValueError(
+            f"refresh_probability must be above 0 and at most 1, not {probability!r}: seeds that are never "
+            "replaced give a wrong posterior."
+        )

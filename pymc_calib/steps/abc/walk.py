@@ -1,0 +1,74 @@
+"""Random-walk moves: of the whole position, and of one integer at a time."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
+from pymc_calib.steps.abc.seeds import refresh_seeds
+
+_INTEGER_SWEEP_SHARE = 0.2
+_EXPLORATION_END = 0.95
+# Once the frame is final, a smaller step would mean that noise is the cause of the rejections.
+_LEAST_FINAL_WIDTH = 0.25
+
+
+@dataclass(frozen=True)
+class RandomWalk(Transition):
+    """ABC-MCMC. Without ``sticky`` seeds it is pseudo-marginal, unless ``marginal``."""
+
+    sticky: bool = False
+    marginal: bool = False
+    refresh_probability: float | None = None
+
+    def prepare(self, chain: Chain, draws: np.ndarray) -> None:
+        reset_walk(chain)
+
+    def advance(self, chain: Chain) -> None:
+        # A lucky estimate holds a pseudo-marginal chain still, and would teach warm-up too small a step.
+        is_exploring = chain.progress < _EXPLORATION_END
+        if self.marginal or (is_exploring and not self.sticky):
+            _simulate_again(chain)
+        before = chain.state
+        if chain.target.integer.any() and chain.rng.random() < _INTEGER_SWEEP_SHARE:
+            sweep_integers(chain, sticky=self.sticky)
+        else:
+            walk(chain, sticky=self.sticky, adapt=is_exploring)
+        chain.report["accepted"] = chain.state is not before
+        if self.sticky:
+            refresh_seeds(chain, self.refresh_probability)
+
+
+def reset_walk(chain: Chain) -> None:
+    chain.learned.update(walk_width=1.0, n_walks=0)
+
+
+def walk(chain: Chain, *, sticky: bool, adapt: bool) -> float:
+    """Try one step in every coordinate, and return its expected squared length in the frame."""
+    learned, size = chain.learned, chain.target.size
+    width = learned["walk_width"] * 2.4 / math.sqrt(size) * chain.rng.uniform(0.5, 1.5)
+    step = width * chain.rng.standard_normal(size)
+    position = chain.state.position + chain.target.rounded(chain.frame.stretch(step))
+    chance = chain.consider(position, sticky=sticky)
+    if adapt:
+        learned["n_walks"] += 1
+        change = 2 * (chance - 0.23 - 0.2 / size) / (learned["n_walks"] + 1) ** 0.5
+        least = _LEAST_FINAL_WIDTH if chain.progress >= WINDOW_ENDS[-1] else 1e-8
+        learned["walk_width"] = max(learned["walk_width"] * math.exp(change), least)
+    return chance * float(step @ step)
+
+
+def sweep_integers(chain: Chain, *, sticky: bool) -> None:
+    """Try a jump of at least one in each integer."""
+    for index in np.flatnonzero(chain.target.integer):
+        jump = chain.rng.normal(0, max(chain.frame.sd[index], 0.5))
+        position = chain.state.position.copy()
+        position[index] += math.copysign(math.ceil(abs(jump)), jump)
+        chain.consider(position, sticky=sticky)
+
+
+def _simulate_again(chain: Chain) -> None:
+    again = chain.target.state_at(chain.state.position, chain.seeds(sticky=False))
+    if again and math.isfinite(again.log_posterior):
+        chain.state = again
