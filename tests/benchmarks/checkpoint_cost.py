@@ -1,5 +1,6 @@
 """What checkpoints cost, what a second core gains, and how soon a new process makes its first draw."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pymc_calib.sampling.checkpoint import Checkpoint
 from pymc_calib.steps.selection import default_steps
 from tests.sampling.runs import abc_model, line_model
 
-SECONDS_PER_RUN = 20
+SECONDS_PER_RUN = 12
 MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model}
 
 
@@ -39,15 +40,20 @@ def seconds_of_saves(model, **options):
 
 
 def seconds_to_first_draw(name):
+    """Return the seconds from a new process to its first draw: with empty caches, then with full ones."""
     script = (
-        "import sys, pymc_calib as pmc; from tests.benchmarks.checkpoint_cost import MODELS;"
-        "pmc.sample(MODELS[sys.argv[1]](), tune=0, draws=1, chains=1, progressbar=False)"
+        "import sys, time, pymc_calib as pmc; from tests.benchmarks.checkpoint_cost import MODELS;"
+        "pmc.sample(MODELS[sys.argv[1]](), tune=0, draws=1, chains=1, progressbar=False); print(time.time())"
     )
-    started = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-W", "ignore", "-c", script, name], check=True, cwd=Path(__file__).parents[2]
-    )
-    return time.perf_counter() - started
+    command = [sys.executable, "-W", "ignore", "-c", script, name]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
+        seconds = []
+        for _ in range(2):
+            started = time.time()
+            drawn = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+            seconds.append(float(drawn) - started)
+    return seconds
 
 
 def measure(name):
@@ -61,17 +67,17 @@ def measure(name):
     one, two = (seconds_to_sample(model, step=step, draws=draws, cores=cores) for cores in (1, 2))
     total, saves = seconds_of_saves(model, step=step, draws=draws)
     early, late = (1000 * np.median(half) for half in np.array_split(saves, 2))
-    first = min(seconds_to_first_draw(name) for _ in range(2))
-    return f"{sum(saves) / total:.2%} | {early:.1f}, {late:.1f} | {one / two:.2f} | {first:.1f}"
+    cold, warm = seconds_to_first_draw(name)
+    return f"{sum(saves) / total:.2%} | {early:.1f}, {late:.1f} | {one / two:.2f} | {warm:.1f}, {cold:.1f}"
 
 
 def main():
     warnings.simplefilter("ignore", UserWarning)
     print(
-        "| Model | Time in saves | ms a save: early, late | Two cores against one | Seconds to a first draw |"
+        "| Model | Time in saves | ms a save: early, late | Two cores against one | First draw, s: warm, cold |"
     )
     print("|---|---|---|---|---|")
-    print("| Target | under 3% | no growth | 1.7 | 5 |")
+    print("| Target | under 3% | no growth | 1.7 | 5, 45 |")
     for name in sys.argv[1:] or MODELS:
         print(f"| {name} | {measure(name)} |", flush=True)
 
