@@ -176,7 +176,7 @@ def _checked_epsilon(epsilon: ArrayLike, n_statistics: int) -> np.ndarray:
             f"epsilon has {len(values)} entries for {n_statistics} statistics. Give one, or one for each."
         )
     if not np.all(np.isfinite(values) & (values >= 0)):
-        raise ValueError(f"epsilon is a standard deviation: make it finite and not negative, not {epsilon}.")
+        raise ValueError(f"epsilon is a standard deviation: make it finite and not negative, not {values}.")
     return np.broadcast_to(values, n_statistics).copy()
 
 

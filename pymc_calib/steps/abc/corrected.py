@@ -8,14 +8,16 @@ import numpy as np
 from pymc_calib.steps.abc.chain import Chain, Transition
 from pymc_calib.steps.abc.dynamics.leapfrog import leapfrog
 from pymc_calib.steps.abc.gradients.base import Gradient
+from pymc_calib.steps.abc.mixture import make_either, reset_mixture
 from pymc_calib.steps.abc.seeds import refresh_seeds
 from pymc_calib.steps.abc.walk import reset_walk, sweep_integers, walk
 
-_STEP_SIZE_LIMITS = (0.02, 0.3)
+_FIRST_STEP_SIZE = 0.3
+_STEP_SIZE_LIMITS = (0.02, 0.5)
 # Shorter trajectories would only hide rejections that come from noise.
-_DURATION_LIMITS = (1.0, 2.0)
+_DURATION_LIMITS = (1.0, 2.5)
 _TARGET_ACCEPTANCE = 0.4
-_LEAST_SHARE = 0.1
+_LEAST_WALK_SHARE = 0.1
 _DIVERGENCE = 1000.0
 
 
@@ -31,19 +33,19 @@ class CorrectedHMC(Transition):
 
     def prepare(self, chain: Chain, draws: np.ndarray) -> None:
         reset_walk(chain)
+        reset_mixture(chain)
         chain.learned.setdefault("duration", 1.5)
-        step_size = self.step_size or _STEP_SIZE_LIMITS[1]
-        chain.learned.update(step_size=step_size, walk_jump=0.0, trajectory_jump=0.0)
+        chain.learned["step_size"] = self.step_size or _FIRST_STEP_SIZE
         self.gradient.learn(chain, draws, sticky=self.sticky)
 
     def advance(self, chain: Chain) -> None:
-        before, learned = chain.state, chain.learned
-        if chain.rng.random() < _walk_share(learned["walk_jump"], learned["trajectory_jump"]):
-            kind, jump = "walk_jump", walk(chain, sticky=self.sticky, adapt=chain.is_tuning)
-        else:
-            kind, jump = "trajectory_jump", self._follow_trajectory(chain)
-        if chain.is_tuning:
-            learned[kind] += 0.05 * (jump - learned[kind])
+        before = chain.state
+        make_either(
+            chain,
+            lambda: walk(chain, sticky=self.sticky, adapt=chain.is_tuning),
+            lambda: self._follow_trajectory(chain),
+            least_walk_share=_LEAST_WALK_SHARE,
+        )
         chain.report["accepted"] = chain.state is not before
         sweep_integers(chain, sticky=self.sticky)
         if self.sticky:
@@ -63,8 +65,7 @@ class CorrectedHMC(Transition):
         chain.report["diverged"] = error > _DIVERGENCE
         if end is not None and error <= _DIVERGENCE:
             chance = chain.consider(end, sticky=self.sticky, log_correction=-gain)
-        if chance:
-            jump = chance * float(np.sum((chain.frame.whiten(end) - chain.frame.whiten(start)) ** 2))
+            jump = chance and chance * chain.frame.squared_distance(start, end)
         if chain.is_tuning:
             self._adapt(chain, chance, error)
         return jump
@@ -83,12 +84,5 @@ class CorrectedHMC(Transition):
         learned["duration"] = float(np.clip(duration, *_DURATION_LIMITS))
         # The force's own energy error holds no simulation noise, so it can safely set the step.
         if self.gradient.is_free and self.step_size is None:
-            step_size = learned["step_size"] * math.exp(0.2 * (math.exp(-energy_error) - 0.85))
+            step_size = learned["step_size"] * math.exp(0.2 * (math.exp(-energy_error) - 0.9))
             learned["step_size"] = float(np.clip(step_size, *_STEP_SIZE_LIMITS))
-
-
-def _walk_share(walk_jump: float, trajectory_jump: float) -> float:
-    if not walk_jump + trajectory_jump:
-        return 0.5
-    share = (walk_jump / math.hypot(walk_jump, trajectory_jump)) ** 2
-    return min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)

@@ -8,6 +8,7 @@ from pymc_calib.steps.abc.chain import Chain, Transition
 from pymc_calib.steps.abc.probes import LEAST_SMOOTHNESS, mean_smoothness, smoothness
 from pymc_calib.steps.abc.walk import RandomWalk
 
+_FALLBACK = RandomWalk(with_leaps=True)
 _N_PROBES = 5
 # A walk learns far less from a move than a trajectory does, and warm-up has no more iterations for it.
 _WALKS_PER_TUNING_ITERATION = 4
@@ -26,11 +27,11 @@ class WithFallback(Transition):
         correlations = [smoothness(target, index, positions, chain.rng) for index in range(len(target.terms))]
         measured = mean_smoothness(np.concatenate(correlations))
         chain.learned.update(smoothness=measured, fallback=measured < LEAST_SMOOTHNESS)
-        (RandomWalk() if chain.learned["fallback"] else self.preferred).prepare(chain, draws)
+        (_FALLBACK if chain.learned["fallback"] else self.preferred).prepare(chain, draws)
 
     def advance(self, chain: Chain) -> None:
         if not chain.learned["fallback"]:
             self.preferred.advance(chain)
             return
         for _ in range(_WALKS_PER_TUNING_ITERATION if chain.is_tuning else 1):
-            RandomWalk().advance(chain)
+            _FALLBACK.advance(chain)

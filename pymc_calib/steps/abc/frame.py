@@ -46,6 +46,9 @@ class Frame:
     def whiten(self, positions: np.ndarray) -> np.ndarray:
         return _apply(self.inverse, positions - self.centre)
 
+    def squared_distance(self, first: np.ndarray, second: np.ndarray) -> float:
+        return float(np.sum(_apply(self.inverse, first - second) ** 2))
+
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
         """Turn a gradient in the position into one in ``u``."""
         return _apply(self.scale.T, gradient)

@@ -39,7 +39,7 @@ _NO_SIBLINGS = (
 class ABCStep(ChainStep):
     """A subclass sets ``_transition``, ``_settings``, and ``_root`` if the user fixed the frame's shape."""
 
-    stats_dtypes_shapes: ClassVar = {
+    stats_dtypes_shapes: ClassVar[Record] = {
         "accepted": (np.float64, []),
         "seeds_accepted": (np.float64, []),
         "diverged": (bool, []),

@@ -1,17 +1,21 @@
-"""Random-walk moves: of the whole position, and of one integer at a time."""
+"""Moves that need no gradient: a random walk, an independent leap, and jumps of one integer at a time."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
+from pymc_calib.steps.abc.mixture import make_either, reset_mixture
 from pymc_calib.steps.abc.seeds import refresh_seeds
 
 _INTEGER_SWEEP_SHARE = 0.2
 _EXPLORATION_END = 0.95
 # Once the frame is final, a smaller step would mean that noise is the cause of the rejections.
 _LEAST_FINAL_WIDTH = 0.25
+_LEAST_SHARE_BESIDE_LEAPS = 0.3
+_LEAP_DEGREES_OF_FREEDOM = 5
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,11 @@ class RandomWalk(Transition):
     sticky: bool = False
     marginal: bool = False
     refresh_probability: float | None = None
+    with_leaps: bool = False
 
     def prepare(self, chain: Chain, draws: np.ndarray) -> None:
         reset_walk(chain)
+        reset_mixture(chain)
 
     def advance(self, chain: Chain) -> None:
         # A lucky estimate holds a pseudo-marginal chain still, and would teach warm-up too small a step.
@@ -31,10 +37,14 @@ class RandomWalk(Transition):
         if self.marginal or (is_exploring and not self.sticky):
             _simulate_again(chain)
         before = chain.state
+        step = partial(walk, chain, sticky=self.sticky, adapt=is_exploring)
         if chain.target.integer.any() and chain.rng.random() < _INTEGER_SWEEP_SHARE:
             sweep_integers(chain, sticky=self.sticky)
+        elif self.with_leaps:
+            bolder = partial(leap, chain, sticky=self.sticky)
+            make_either(chain, step, bolder, least_walk_share=_LEAST_SHARE_BESIDE_LEAPS)
         else:
-            walk(chain, sticky=self.sticky, adapt=is_exploring)
+            step()
         chain.report["accepted"] = chain.state is not before
         if self.sticky:
             refresh_seeds(chain, self.refresh_probability)
@@ -57,6 +67,22 @@ def walk(chain: Chain, *, sticky: bool, adapt: bool) -> float:
         least = _LEAST_FINAL_WIDTH if chain.progress >= WINDOW_ENDS[-1] else 1e-8
         learned["walk_width"] = max(learned["walk_width"] * math.exp(change), least)
     return chance * float(step @ step)
+
+
+def leap(chain: Chain, *, sticky: bool) -> float:
+    """Try an independent draw from a Student t around the frame, and return the expected squared length."""
+    frame, rng, start = chain.frame, chain.rng, chain.state.position
+    # An integer stands for the unit interval around it, on which the proposal has a density.
+    here = frame.whiten(start + chain.target.integer * rng.uniform(-0.5, 0.5, len(start)))
+    degrees = _LEAP_DEGREES_OF_FREEDOM
+    there = rng.standard_normal(len(start)) * math.sqrt(degrees / rng.chisquare(degrees))
+    log_correction = (
+        (degrees + len(start)) / 2 * math.log((degrees + there @ there) / (degrees + here @ here))
+    )
+    end = chain.target.rounded(frame.centre + frame.stretch(there))
+    return chain.consider(end, sticky=sticky, log_correction=log_correction) * frame.squared_distance(
+        start, end
+    )
 
 
 def sweep_integers(chain: Chain, *, sticky: bool) -> None:
