@@ -8,7 +8,9 @@ from pymc.step_methods.compound import BlockedStep, CompoundStep, flatten_steps
 from pytensor.graph.basic import Variable
 
 from pymc_calib.models.abc_likelihoods import abc_terms
+from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.simulators.simulator import simulators_behind
+from pymc_calib.steps.calibration.step import CalibrationStep
 from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
 
 type Step = BlockedStep | CompoundStep
@@ -42,11 +44,13 @@ def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[Block
 
 
 def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
-    # Each family of steps is imported only for its own models, which shortens the way to the first draw.
     if abc_terms(model):
+        # Imported only for its own models, which shortens the others' way to the first draw.
         from pymc_calib.steps.abc.hamiltonian import HamiltonianABC
 
         return [HamiltonianABC(variables, model=model)]
+    if likelihood_terms(model):
+        return [CalibrationStep(variables, model=model)]
     simulators = simulators_behind([model.logp()])
     # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
     if any(simulator.jacobian is None for simulator in simulators):

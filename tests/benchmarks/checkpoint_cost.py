@@ -17,7 +17,16 @@ from pymc_calib.steps.selection import default_steps
 from tests.sampling.runs import abc_model, line_model
 
 SECONDS_PER_RUN = 12
-MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model}
+
+
+def cosmology_model():
+    problem = pmc.datasets.cosmology()
+    return pmc.calibration_model(
+        problem.ensemble, problem.observations, n_components=5, priors=pmc.Priors.gpmsa()
+    )
+
+
+MODELS = {"calibration": cosmology_model, "one at a time": line_model, "Hamiltonian ABC": abc_model}
 
 
 def seconds_to_sample(model, **options):

@@ -44,6 +44,17 @@ def abc_model(fn=noisy_line, *, epsilon=0.1):
     return model
 
 
+def ball_drop_model(**options):
+    problem = pmc.datasets.ball_drop()
+    return pmc.calibration_model(
+        problem.ensemble,
+        problem.observations,
+        n_components=2,
+        discrepancy=pmc.Discrepancy.linear(),
+        **options,
+    )
+
+
 class Hooked:
     """The line, after a function that a test can swap without compiling anything again."""
 

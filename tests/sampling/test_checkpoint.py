@@ -17,6 +17,7 @@ from tests.sampling.runs import (
     abc_model,
     assert_first_draws_of,
     assert_same_draws,
+    ball_drop_model,
     contents,
     job,
     line_model,
@@ -107,6 +108,14 @@ def test_another_likelihood_free_model_is_refused_by_name(tmp_path):
     assert_refused(tmp_path, "differs: the epsilon of 'y'", lambda: short(abc_model(epsilon=0.2)))
     shifted = abc_model(lambda theta, rng: noisy_line(theta, rng) + 0.01)
     assert_refused(tmp_path, "differs: the output of Simulator", lambda: short(shifted))
+
+
+def test_a_calibration_built_again_goes_on_and_another_is_refused(tmp_path):
+    short = partial(run, tune=5, chains=1, checkpoint=tmp_path)
+    short(ball_drop_model(), draws=2)
+    assert_same_draws(short(ball_drop_model(), draws=6), short(ball_drop_model(), draws=6, checkpoint=None))
+    assert pmc.predict(pmc.open_checkpoint(tmp_path))["simulator"].sizes["draw"] == 6
+    assert_refused(tmp_path, "differs: emulator .*kernel", lambda: short(ball_drop_model(kernel="matern52")))
 
 
 def test_other_steps_are_refused_by_name(line, saved):

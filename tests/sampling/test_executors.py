@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 
 import pymc_calib as pmc
-from tests.sampling.runs import assert_same_draws, saved_iterations
+from pymc_calib.steps.selection import default_steps
+from tests.sampling.runs import abc_model, assert_same_draws, ball_drop_model, run, saved_iterations
 
 
 class CountingPool(ThreadPoolExecutor):
@@ -39,6 +40,14 @@ def test_threads_give_the_same_draws_and_get_the_model_once_each(line, every_ite
         assert pool.submit(abs, -1).result() == 1
     assert len(pool.sizes) > 2 * 70
     assert 1 <= sum(size > 0 for size in pool.sizes) <= 4
+
+
+@pytest.mark.parametrize("build", [abc_model, ball_drop_model])
+def test_a_copy_of_any_of_our_steps_gives_the_same_draws(build, every_iteration):
+    model = build()
+    sample = partial(run, model, step=default_steps(model), draws=5, tune=15)
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_draws(sample(executor=pool, cores=2), sample())
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

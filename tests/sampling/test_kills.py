@@ -13,6 +13,7 @@ from pymc_calib.steps.selection import default_steps
 from tests.sampling.runs import (
     abc_model,
     assert_same_draws,
+    ball_drop_model,
     has_ended,
     job,
     line_model,
@@ -23,7 +24,7 @@ from tests.sampling.runs import (
 
 KILLS = 20
 TUNE = 60
-MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model}
+MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model, "calibration": ball_drop_model}
 
 
 def kill_at_a_random_moment(sample, folder, rng, *, while_starting):

@@ -4,7 +4,7 @@ import pytest
 
 import pymc_calib as pmc
 from pymc_calib.steps.selection import default_steps
-from tests.sampling.runs import abc_model
+from tests.sampling.runs import abc_model, ball_drop_model
 
 
 def chosen(model, **options):
@@ -24,6 +24,13 @@ def test_a_black_box_gets_steps_that_need_no_gradient():
 
 def test_a_likelihood_free_model_gets_one_step_for_everything():
     assert chosen(abc_model()) == {pmc.HamiltonianABC: {"theta"}}
+
+
+def test_a_calibration_gets_one_step_for_the_users_variables_too():
+    with pm.Model() as model:
+        pm.Poisson("count", 2)
+        ball_drop_model()
+    assert chosen(model) == {pmc.CalibrationStep: {value.name for value in model.value_vars}}
 
 
 def test_given_steps_are_kept_and_the_other_variables_are_covered():
