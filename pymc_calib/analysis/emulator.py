@@ -12,7 +12,7 @@ from pymc_calib.analysis.labelling import Outputs, input_coords, unit_points
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import counted
 from pymc_calib.gp.blas import one_blas_thread
-from pymc_calib.gp.draws import joint_draws
+from pymc_calib.gp.draws import covariance_root
 from pymc_calib.gp.kernel import CATEGORY_HEIGHT
 from pymc_calib.gp.neighbours import AnyBlock
 from pymc_calib.models.distributions import Tensor
@@ -121,9 +121,8 @@ class Emulator:
             for draw, blocks in enumerate(self._blocks()):
                 for component, block in enumerate(blocks if draw in owners else []):
                     (mean,), (covariance,) = block.conditional(points[None])
-                    weights[owners == draw, :, component] = mean + joint_draws(
-                        covariance, (owners == draw).sum(), rng
-                    )
+                    normal = rng.standard_normal(((owners == draw).sum(), len(points)))
+                    weights[owners == draw, :, component] = mean + normal @ covariance_root(covariance).T
         left_out = rng.standard_normal((draws, len(points), outputs.discarded.shape[1]))
         values = outputs.in_units(weights @ outputs.vectors.T + left_out @ outputs.discarded.T)
         coords = outputs.coords() | input_coords(self.ensemble.inputs, unit, "point", taken=outputs.coords())

@@ -4,11 +4,13 @@ import numpy as np
 from scipy.linalg.lapack import dpstrf
 
 
-def joint_draws(covariance: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Return centred draws, shaped (count, n), through a pivoted Cholesky factor that stops at the rank."""
-    factor, pivots, rank, _ = dpstrf(covariance, lower=1)
-    draws = np.empty((count, len(covariance)))
-    draws[:, pivots - 1] = (
-        rng.standard_normal((count, len(covariance)))[:, :rank] @ np.tril(factor[:, :rank]).T
-    )
-    return draws
+def covariance_root(covariance: np.ndarray) -> np.ndarray:
+    """Return A with A A' equal to each covariance in a stack."""
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        roots = np.zeros(covariance.shape)
+    for item in np.ndindex(covariance.shape[:-2]):
+        factor, pivots, rank, _ = dpstrf(covariance[item], lower=1)
+        roots[item][pivots - 1, :rank] = np.tril(factor[:, :rank])
+    return roots

@@ -109,23 +109,28 @@ class Likelihood:
         return 0.0 if total > -math.inf else total
 
     def latent_moments(
-        self, blocks: Sequence[AnyBlock], points: np.ndarray, discrepancy: np.ndarray
+        self,
+        blocks: Sequence[AnyBlock],
+        points: np.ndarray,
+        discrepancy: np.ndarray,
+        controls: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the latents' mean (latents, sets, experiments) and covariance, given the runs alone."""
+        """Return the latents' mean (latents, sets, experiments) and covariance, given the runs alone.
+
+        ``controls`` are needed for experiments other than the observed ones.
+        """
         assert self.field
         shape = (self.field.projection.n_latents, *points.shape[:2])
         mean, covariance = np.zeros(shape), np.empty((*shape, shape[-1]))
         for latent, block in enumerate(blocks):
             mean[latent], covariance[latent] = block.conditional(points)
         if len(mean) > len(blocks):
-            covariance[len(blocks) :] = [
-                self.discrepancy_covariance(row, self.field.controls) for row in discrepancy
-            ]
+            # Stretching the controls by each set's length scales lets one call serve all the sets.
+            kernel, controls = self.field.kernel, self.field.controls if controls is None else controls
+            stretched = controls * np.sqrt(discrepancy[:, None, kernel.input_of_feature], order="C")
+            correlation = kernel.within(np.ones(kernel.n_inputs), 1.0, 0.0, stretched)
+            covariance[len(blocks) :] = discrepancy[:, -1, None, None] * correlation
         return mean, covariance
-
-    def discrepancy_covariance(self, discrepancy: np.ndarray, controls: np.ndarray) -> np.ndarray:
-        assert self.field
-        return self.field.kernel.within(discrepancy[:-1], discrepancy[-1], 0.0, controls[None])[0]
 
     def value_and_gradient(
         self, packed: np.ndarray, blocks: Sequence[AnyBlock] | None = None

@@ -108,6 +108,10 @@ class Projection:
         self.first_experiment = self._unit_of_row * self.width
 
     @property
+    def table_size(self) -> int:
+        return self._table.size
+
+    @property
     def numbers_per_set(self) -> int:
         """About how many numbers are held at once for one set of multipliers."""
         return self._table.size + len(self._row) ** 2 + self.n_latents * self.n_experiments**2

@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
-from pytensor.graph import Apply, Op
-from pytensor.graph.traversal import apply_ancestors
+from pytensor.graph import Apply, Op, Variable
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.tensor.subtensor import Subtensor
 
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.likelihood import Likelihood
@@ -83,6 +83,12 @@ def digest(record: Record) -> str:
     return hashlib.sha256(pack(record)).hexdigest()
 
 
+def likelihood_terms(model: pm.Model) -> dict[Variable, Apply]:
+    """Return each emulator's or calibration's Potential in the model, with its application of the Op."""
+    picks = [term for term in model.potentials if term.owner and isinstance(term.owner.op, Subtensor)]
+    nodes = {term: term.owner.inputs[0].owner for term in picks}
+    return {term: node for term, node in nodes.items() if node and isinstance(node.op, LikelihoodOp)}
+
+
 def likelihood_nodes(model: pm.Model) -> list[Apply]:
-    """Return the application of the Op for each emulator or calibration in the model."""
-    return [node for node in apply_ancestors(model.potentials) if isinstance(node.op, LikelihoodOp)]
+    return list(likelihood_terms(model).values())

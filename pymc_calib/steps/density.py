@@ -20,6 +20,9 @@ class Density(Protocol):
 
     position: np.ndarray
 
+    def forget(self) -> None:
+        """Drop all that was computed."""
+
     def move_to(self, point: Any) -> float:
         """Make a PyMC point the current one, and return its log density. This is free if it already is."""
 
@@ -28,11 +31,6 @@ class Density(Protocol):
 
     def accept(self) -> None:
         """Make the latest proposal the current point."""
-
-
-def make_density(model: pm.Model, value_vars: Sequence[Any]) -> Density:
-    """Return the cheapest density for the model."""
-    return GraphDensity(model, value_vars)
 
 
 class GraphDensity:

@@ -12,8 +12,10 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.steps.base import ChainStep
-from pymc_calib.steps.density import GraphDensity, Point, make_density, start_error
+from pymc_calib.steps.calibration.density import CachedDensity
+from pymc_calib.steps.density import Density, GraphDensity, Point, start_error
 from pymc_calib.steps.scalar_moves import Move
 from pymc_calib.steps.widths import start_tuning, tune_widths
 from pymc_calib.storage.records import Record
@@ -31,7 +33,8 @@ class SweepStep(ChainStep):
 
     def __init__(self, model: pm.Model, value_vars: Sequence[Any], width: Width) -> None:
         self._model = model
-        self._density = make_density(model, value_vars)
+        density = CachedDensity if likelihood_terms(model) else GraphDensity
+        self._density: Density = density(model, value_vars)
         super().__init__(list(value_vars))
         point = model.initial_point(random_seed=0)
         self._shapes = [point[var.name].shape for var in value_vars]
@@ -44,8 +47,7 @@ class SweepStep(ChainStep):
     def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
         self._sweeps_until_report = tune + draws
-        if isinstance(self._density, GraphDensity):
-            self._density.forget()
+        self._density.forget()
 
     def step(self, point: Point) -> tuple[dict[str, np.ndarray], list[dict[str, Any]]]:
         """Update every scalar once."""

@@ -1,0 +1,171 @@
+"""Predictions of a calibrated model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.analysis.labelling import Outputs, input_coords, unit_points
+from pymc_calib.analysis.latents import draw_latents
+from pymc_calib.data.messages import listed
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.models.limits import check_fits_in_memory
+
+_SAME_CONTROLS = 1e-9
+
+
+def predict(
+    idata: xr.DataTree,
+    *,
+    controls: Any = None,
+    index: Any = None,
+    sd: Any = None,
+    random_seed: Any = None,
+    name: str | None = None,
+) -> xr.Dataset:
+    """Draw the simulator, the discrepancy and reality, once for each draw of a calibration's posterior.
+
+    The draws are joint, and carry all the uncertainty: of the parameters, the hyperparameters, the emulator, the
+    components that it leaves out, and the discrepancy. For fewer draws, pass ``idata.isel(draw=slice(0, None, 10))``.
+
+    Parameters
+    ----------
+    idata
+        The result of a calibration model.
+    controls : dict or DataFrame, optional
+        A row for each experiment to predict; by default the observed experiments.
+    index : list or table, optional
+        Where to predict the outputs; by default the simulator's grid.
+    sd : float or array, optional
+        The noise of a new measurement, in the outputs' units: a number, or one for each output.
+    random_seed
+        Fixes the draws.
+    name
+        Which ensemble, if the model had several.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``simulator``, ``discrepancy`` and their sum ``reality``, in your units, shaped (chain, draw, experiment,
+        output). With neither ``controls`` nor ``index``, they are at the observed entries, and shaped (chain, draw,
+        output). ``observation`` adds noise where that is known: if ``sd`` is given, at the observed entries, or if
+        the model learnt one noise level for all.
+    """
+    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    aligned, at_observed = fit.calibration.aligned, controls is None and index is None
+    outputs = Outputs(fit.emulation, aligned.index if at_observed else index)
+    coords: dict[str, Any] = outputs.coords()
+    new = aligned.unit_controls[:0]
+    if at_observed:
+        rows, dims = aligned.experiment, ["output"]
+        unit, labels = aligned.unit_controls[rows], np.array(aligned.experiment_labels)[rows]
+    else:
+        unit, rows, new = _experiments(fit, controls)
+        dims, labels = (
+            ["experiment", "output"],
+            np.array(aligned.experiment_labels if controls is None else range(len(rows))),
+        )
+    if aligned.control_names:
+        coords |= input_coords(fit.ensemble.inputs, unit, dims[0], aligned.control_names, taken=coords)
+    coords |= {"experiment": (dims[0], labels)} | {
+        dim: fit.posterior[dim].to_numpy() for dim in ("chain", "draw")
+    }
+    shape = (*fit.shape, *([] if at_observed else [len(rows)]), len(outputs.index))
+    check_fits_in_memory(
+        6.0 * np.prod(shape, dtype=float),
+        f"Predicting an array of shape {shape}",
+        "Ask for fewer outputs with index=, fewer controls, or fewer draws with idata.isel(draw=slice(0, None, 10)).",
+    )
+    noise_sd = None if sd is None else _checked_sd(sd, shape[2:])
+    with one_blas_thread():
+        simulator, bias = _draw(fit, outputs, new, rows, shape, rng)
+    reality = outputs.in_units(simulator + bias)
+    variables = {"simulator": outputs.in_units(simulator)}
+    variables |= {
+        "discrepancy": reality - variables["simulator"] if outputs.is_log else bias,
+        "reality": reality,
+    }
+    if noise_sd is not None:
+        variables["observation"] = rng.normal(reality, noise_sd)
+    elif (noise := _standardised_noise(fit, shape, rng, at_observed=at_observed)) is not None:
+        variables["observation"] = outputs.in_units(simulator + bias + outputs.scale * noise)
+    return xr.Dataset({key: (["chain", "draw", *dims], values) for key, values in variables.items()}, coords)
+
+
+def _experiments(fit: Fit, controls: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the experiments' unit controls, their rows among observed and new ones, and the new ones."""
+    aligned = fit.calibration.aligned
+    observed = aligned.unit_controls
+    if controls is None:
+        return observed, np.arange(len(observed)), observed[:0]
+    if not aligned.control_names:
+        raise ValueError(
+            "These observations have no controls, so leave controls out. Emulator predicts at any inputs."
+        )
+    unit = unit_points(fit.ensemble.inputs, controls, aligned.control_names)
+    same = (np.abs(unit[:, None] - observed) <= _SAME_CONTROLS).all(axis=-1)
+    is_new = same.sum(axis=1) != 1
+    varying = [name for name, values in fit.parameters.items() if values.shape[-1] > 1]
+    if varying and is_new.any():
+        raise ValueError(
+            f"{listed(varying)} differs by experiment, so it is unknown for a new one. Leave controls out to predict "
+            "the observed experiments, or draw its values yourself and use Emulator."
+        )
+    new, position = np.unique(unit[is_new], axis=0, return_inverse=True)
+    rows = same.argmax(axis=1)
+    rows[is_new] = len(observed) + position
+    return unit, rows, new
+
+
+def _draw(
+    fit: Fit,
+    outputs: Outputs,
+    new: np.ndarray,
+    rows: np.ndarray,
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the simulator, less its centre, and the bias. ``rows`` are one for each output, or crossed with them."""
+    discrepancy = fit.calibration.discrepancy
+    shapes = (
+        outputs.vectors[:, :0]
+        if discrepancy is None
+        else outputs.scale[:, None] * discrepancy.at(outputs.index)
+    )
+    combine: Callable = np.vecdot if len(shape) == 3 else np.inner
+    simulator, bias = np.empty(shape), np.empty(shape)
+    for draw, latents in draw_latents(fit, new, rng):
+        simulator[draw] = combine(latents.emulator[rows], outputs.vectors)
+        simulator[draw] += combine(latents.discarded[rows], outputs.discarded)
+        bias[draw] = combine(latents.discrepancy[rows], shapes)
+    return simulator, bias
+
+
+def _checked_sd(sd: Any, shape: tuple[int, ...]) -> np.ndarray:
+    values = np.asarray(sd, dtype=float)
+    if values.shape not in ((), (1,), shape[-1:], shape) and not (
+        shape[-1] == 1 and values.shape == shape[:1]
+    ):
+        raise ValueError(
+            f"sd has shape {values.shape}, but must be one number, or have shape {shape[-1:]} or {shape}."
+        )
+    if not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(
+            f"sd must be positive and finite, but holds {listed(values[~(np.isfinite(values) & (values > 0))])}."
+        )
+    return values[:, None] if values.ndim and shape[-1] == 1 and values.ndim < len(shape) else values
+
+
+def _standardised_noise(
+    fit: Fit, shape: tuple[int, ...], rng: np.random.Generator, *, at_observed: bool
+) -> np.ndarray | None:
+    comparison = fit.calibration
+    if at_observed:
+        errors, normal = comparison.measurements.errors, rng.standard_normal(shape)
+        noise = normal * errors if errors.ndim == 1 else normal @ np.linalg.cholesky(errors).T
+        return noise / np.sqrt(fit.multipliers[..., comparison.aligned.noise_group])
+    if comparison.has_stated_errors or fit.multipliers.shape[-1] > 1:
+        return None
+    return rng.standard_normal(shape) / np.sqrt(fit.multipliers[..., None])

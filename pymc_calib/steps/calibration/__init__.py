@@ -1,0 +1,1 @@
+"""The fast sampler for emulator and calibration models."""

@@ -1,0 +1,90 @@
+"""One chain's moves: which coordinates get which, and the order in which they are made."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from pymc_calib.steps.calibration import block_moves, gradient_moves
+from pymc_calib.steps.calibration.adaptation import Phase
+from pymc_calib.steps.calibration.block_moves import BlockMoves, laplace_fit
+from pymc_calib.steps.calibration.density import State
+from pymc_calib.steps.calibration.gradient_moves import GradientMoves
+from pymc_calib.steps.calibration.joint_moves import JointMoves, start_joint_moves
+from pymc_calib.steps.calibration.mixture import Mixture
+from pymc_calib.steps.calibration.survey import BlockName, Survey, seconds_per_point, survey
+from pymc_calib.storage.records import Record
+
+_MOST_JOINT_COORDINATES = 20
+STATISTICS = ("block_acceptance", "joint_acceptance", "gradient_acceptance")
+
+
+def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
+    """Find the posterior, so that even a chain with no warm-up starts in it. Return the moves' records too."""
+    found, is_integer = survey(state), state.terms.is_integer[: state.terms.n_own]
+    groups: dict[tuple[BlockName, ...], list[int]] = defaultdict(list)
+    for coordinate in np.flatnonzero(~is_integer):
+        groups[found.blocks[coordinate]].append(coordinate)
+    smooth, singles = np.array(groups.pop((), []), dtype=int), []
+    for blocks, members in sorted(groups.items(), key=lambda group: -len(group[0])):
+        coordinates = np.array(members)
+        mode, covariance = laplace_fit(state, coordinates, blocks, found.scales[coordinates])
+        if (moved := state.moved(coordinates, mode)).logp > -math.inf:
+            state = moved
+        n_moves = max(2, len(members) // 2) if len(blocks) == 1 else 0.4 * len(members)
+        singles.append(block_moves.new_record(coordinates, mode, covariance, n_moves))
+    for coordinate in np.flatnonzero(is_integer)[:, None]:
+        singles.append(
+            block_moves.new_record(
+                coordinate, found.centres[coordinate], np.diag(found.scales[coordinate] ** 2), 1
+            )
+        )
+    records: Record = {"blocks": singles, "joint": None, "gradient": None, "smooth": smooth}
+    if len(joint := _joint_coordinates(found)):
+        reference = Mixture.single(found.centres[joint], np.diag(found.scales[joint] ** 2))
+        state, records["joint"] = start_joint_moves(
+            state, joint, reference, seconds_per_point(state.terms.likelihoods), rng
+        )
+    if not np.isin(smooth, joint).all():
+        records["gradient"] = gradient_moves.new_record(smooth, found.scales[smooth])
+    return state, records
+
+
+def _joint_coordinates(found: Survey) -> np.ndarray:
+    """All that touch no block if they are few; else those that a likelihood sees, if they are; else none."""
+    is_cheap = np.array([not blocks for blocks in found.blocks])
+    choices = (np.flatnonzero(chosen) for chosen in (is_cheap, is_cheap & found.is_linked))
+    return next((own for own in choices if len(own) <= _MOST_JOINT_COORDINATES), np.empty(0, dtype=int))
+
+
+class Chain:
+    """The moves that ``records`` describe. They keep all that they learn there."""
+
+    def __init__(self, records: Record) -> None:
+        self.records = records
+        self._blocks = [BlockMoves(record) for record in records["blocks"]]
+        self._joint = [JointMoves(records["joint"])] if records["joint"] else []
+        self._gradient = [GradientMoves(records["gradient"])] if records["gradient"] else []
+
+    def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, dict[str, float]]:
+        statistics = {}
+        for name, family in zip(STATISTICS, (self._blocks, self._joint, self._gradient), strict=True):
+            rates = []
+            for moves in family:
+                state, rate = moves.move(state, phase, rng)
+                rates += [] if math.isnan(rate) else [rate]
+                if phase.refits:
+                    moves.refit(state, rng)
+            statistics[name] = sum(rates) / len(rates) if rates else math.nan
+        if phase.refits and self._joint and self._joint[0].is_struggling and not self._gradient:
+            self._add_gradient_moves()
+        return state, statistics
+
+    def _add_gradient_moves(self) -> None:
+        joint, smooth = self.records["joint"], self.records["smooth"]
+        if len(smooth):
+            scales = np.sqrt(Mixture(**joint["mixture"]).local_covariance().diagonal())
+            self.records["gradient"] = gradient_moves.new_record(
+                smooth, scales[np.isin(joint["coordinates"], smooth)]
+            )
+            self._gradient = [GradientMoves(self.records["gradient"])]

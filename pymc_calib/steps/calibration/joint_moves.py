@@ -1,0 +1,112 @@
+"""Moves of the parameters and all else that touches no block, proposed in batches from a fitted mixture."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from pymc_calib.steps.calibration.adaptation import Phase, recall, remember
+from pymc_calib.steps.calibration.density import State
+from pymc_calib.steps.calibration.mixture import Mixture, fit_mixture
+from pymc_calib.steps.calibration.population import mutate, temper
+from pymc_calib.storage.records import Record
+
+_TARGET_LOCAL_ACCEPTANCE = 0.2
+_REMEMBERED_PER_ITERATION = 4
+# In estimated seconds: the most for one move of the population, and for one iteration's batch; and what a batch
+# may take in any case.
+_POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.5, 0.06, 4e-4
+
+
+def start_joint_moves(
+    state: State,
+    coordinates: np.ndarray,
+    reference: Mixture,
+    seconds_per_point: float,
+    rng: np.random.Generator,
+) -> tuple[State, Record]:
+    """Temper a population into the posterior, and put the chain on one of its points."""
+    size = len(coordinates)
+    count = int(np.clip(_POPULATION_BUDGET / seconds_per_point, 20 + 10 * size, min(300 + 60 * size, 1200)))
+    population = temper(
+        partial(state.logp_many, coordinates), reference, state.position[coordinates], count, 2 + size, rng
+    )
+    fallback = 0.01 * reference.local_covariance().diagonal()
+    fewest = float(np.clip(_FREE_BUDGET / seconds_per_point, 3, 24))
+    record = {
+        "coordinates": coordinates,
+        "population": population,
+        "fallback": fallback,
+        "mixture": fit_mixture(population, fallback, rng).to_record(),
+        "history": np.empty((0, size)),
+        "step": 0.5,
+        "batch": max(fewest, min(4.0 * size, _BATCH_BUDGET / seconds_per_point)),
+        "batch_range": [fewest, float(np.clip(_BATCH_BUDGET / seconds_per_point, 5, 400))],
+        # The share of iterations that may fail to reach a fresh point.
+        "patience": 0.03 if seconds_per_point < 1e-3 else 0.2,
+        "stuck": 0.0,
+    }
+    moved = state.moved(coordinates, population[rng.integers(count)])
+    return moved if moved.logp > -math.inf else state, record
+
+
+class JointMoves:
+    """Each iteration runs Metropolis-Hastings through a batch of independent proposals, which cost far less
+    together than one by one.
+
+    A first batch comes from near the chain, and frees it where the mixture fits badly: given a point drawn near
+    the chain, the chain and points drawn near that one are exchangeable. A second comes from the whole mixture,
+    and crosses between modes.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self.record, self._coordinates = record, record["coordinates"]
+        self._mixture = Mixture(**record["mixture"])
+
+    @property
+    def is_struggling(self) -> bool:
+        """Whether even the largest batch often leaves the chain where it was."""
+        return self.record["stuck"] > 0.5 and self.record["batch"] > 0.8 * self.record["batch_range"][1]
+
+    def move(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
+        """Return the next state, and the share of the fresh proposals that were accepted."""
+        record, mixture, count = self.record, self._mixture, round(self.record["batch"])
+        start, n_local = state.position[None, self._coordinates], 1 + count // 5
+        step = min(record["step"] * math.exp(rng.uniform(-1, 1)), 1.0)
+        local = mixture.perturb(np.repeat(mixture.perturb(start, step, rng), n_local, axis=0), step, rng)
+        points = np.vstack([start, local, mixture.draw(count, rng)])
+        logp = np.append(state.logp, state.logp_many(self._coordinates, points[1:]))
+        weights, visited = (logp - mixture.log_density(points)).tolist(), [0]
+        for proposal, slack in enumerate(rng.exponential(size=len(points) - 1).tolist(), 1):
+            visited.append(proposal if weights[proposal] + slack > weights[visited[-1]] else visited[-1])
+        accepted = np.diff(visited) > 0
+        if visited[-1] and (moved := state.moved(self._coordinates, points[visited[-1]])).logp > -math.inf:
+            state = moved
+        if phase.rate:
+            self._adapt(phase.rate, accepted[:n_local].mean(), is_stuck=not accepted[n_local:].any())
+            remember(record, points[visited[:: -1 - count // _REMEMBERED_PER_ITERATION][::-1]])
+        return state, accepted[n_local:].mean()
+
+    def _adapt(self, rate: float, local_acceptance: float, *, is_stuck: bool) -> None:
+        record = self.record
+        record["step"] = min(
+            record["step"] * math.exp(rate * (local_acceptance - _TARGET_LOCAL_ACCEPTANCE)), 0.7
+        )
+        batch = record["batch"] * math.exp(max(rate, 0.3) * (is_stuck - record["patience"]))
+        record["batch"] = min(max(batch, record["batch_range"][0]), record["batch_range"][1])
+        record["stuck"] += 0.05 * (is_stuck - record["stuck"])
+
+    def refit(self, state: State, rng: np.random.Generator) -> None:
+        """The population keeps every mode in view, and the history adds how they shift with the hyperparameters."""
+        record, log_densities = self.record, partial(state.logp_many, self._coordinates)
+        population = record["population"]
+        logp = log_densities(population)
+        if (alive := logp > -math.inf).any():
+            moves = 1 + len(self._coordinates) // 2
+            record["population"] = mutate(
+                log_densities, self._mixture, population[alive], logp[alive], record["step"], moves, rng
+            )[0]
+        self._mixture = fit_mixture(
+            np.vstack([record["population"], recall(record)]), record["fallback"], rng
+        )
+        record["mixture"] = self._mixture.to_record()
