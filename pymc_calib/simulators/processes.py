@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,11 +21,25 @@ from pymc_calib.storage.processes import die_with_parent
 # if we are killed by SIGKILL, which runs none of our code.
 _GUARD = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
 
+# One thread at a time starts a child. Otherwise a fork inherits the pipes of another thread's half-made
+# child, and holds that thread up; and filelock, which PyTensor uses, refuses overlapping forks.
+_starting = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
 
 @contextmanager
 def process_group() -> Iterator[int]:
     """Yield the id of a new process group, whose members are killed when the block or this process ends."""
-    with subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
+    with _starting:
+        guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+    with guard:
         try:
             yield guard.pid
         finally:
@@ -63,15 +78,16 @@ def call_with_time_limit(timeout: float, function: Callable[..., Any], *argument
 
 
 def _fork(group: int, function: Callable[..., Any], arguments: tuple) -> tuple[int, BinaryIO]:
-    reader, writer = os.pipe()
     _flush_streams()
-    with warnings.catch_warnings():
-        # Python warns that a fork among threads may deadlock. Here the time limit would end that too.
-        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-        child = os.fork()
-    if child == 0:
-        _answer_and_exit(writer, group, function, arguments)
-    os.close(writer)
+    with _starting:
+        reader, writer = os.pipe()
+        with warnings.catch_warnings():
+            # Python warns that a fork among threads may deadlock. Here the time limit would end that too.
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+            child = os.fork()
+        if child == 0:
+            _answer_and_exit(writer, group, function, arguments)
+        os.close(writer)
     return child, open(reader, "rb")
 
 

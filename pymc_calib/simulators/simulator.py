@@ -55,7 +55,7 @@ class Simulator:
         The exceptions that mean the same as NaN. Any other stops the run with a :class:`SimulatorError`.
     timeout
         Seconds after which a call is killed and raises :class:`TimeoutError`. Each call of a function is then
-        made in a forked process, which costs some milliseconds.
+        made in a forked process, which costs about 20 ms.
     executor
         Runs the calls of a batch in parallel. It serves this process only: a chain in a worker process
         makes its calls one after another.

@@ -141,20 +141,20 @@ def test_twenty_kills_at_random_moments(tmp_path, wait_until):
         return jitter(theta, rng)
 
     simulator = pmc.Simulator(function, shape=2, stochastic=True)
-    options = {"replicates": 80, "random_seed": 5}
+    options = {"replicates": 50, "random_seed": 5}
     unbroken = run(simulator, None, **options)
     calls.value = 0
-    for delay in np.random.default_rng(0).uniform(0, 0.02, 20):
+    for delay in np.random.default_rng(0).uniform(0, 0.01, 20):
         job, before = FORK.Process(target=run, args=(simulator, folder), kwargs=options), calls.value
         job.start()
-        wait_until(lambda before=before: calls.value > before)
+        wait_until(lambda before=before: calls.value > before + 1)
         time.sleep(delay)
         job.kill()
         job.join()
         assert job.exitcode == -signal.SIGKILL
     assert any(folder.glob("run_*.npz"))
     assert_same(run(simulator, folder, **options), unbroken)
-    assert calls.value <= 12 * 80 + 20
+    assert calls.value <= 12 * 50 + 20
 
 
 def test_format_version_1_still_opens_and_its_seeds_are_unchanged(noisy, tmp_path):

@@ -70,6 +70,12 @@ def test_one_run_raises_and_one_hangs(threads):
     assert ensemble.bounds["a"] == (DESIGN.a.min(), DESIGN.a.max())
 
 
+def test_many_threads_may_fork_at_once():
+    design = pmc.sobol_design(BOUNDS, 64, random_seed=1)
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_array_equal(run(curve, design, timeout=60, executor=pool).outputs, expected(design))
+
+
 @pytest.mark.parametrize(
     ("misbehave", "reason"),
     [
