@@ -11,6 +11,7 @@ type Proposal = Callable[[float, float, np.random.Generator], tuple[float, float
 
 _HUMP = 0.95
 _HUMP_SD = math.sqrt(1 - _HUMP**2)
+_SHARE_NORMAL = 0.15
 _MOST_SHRINKS = 100
 _SHARE_STEPPING_OUT = 1 / 3
 
@@ -29,8 +30,11 @@ class Move(NamedTuple):
 def two_humped_walk(value: float, width: float, rng: np.random.Generator) -> tuple[float, float]:
     """Propose about one width up or down: Yang and Rodríguez's Bactrian walk, best at an acceptance of 0.3.
 
-    It wastes no evaluation on a tiny move, as a normal walk often does.
+    It wastes few evaluations on tiny moves. A share of normal proposals keeps it moving where the target is
+    far narrower than the width.
     """
+    if rng.random() < _SHARE_NORMAL:
+        return value + width * rng.standard_normal(), 0.0
     jump = width * (_HUMP + _HUMP_SD * rng.standard_normal())
     return value + (jump if rng.random() < 0.5 else -jump), 0.0
 
