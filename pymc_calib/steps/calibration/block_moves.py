@@ -12,7 +12,8 @@ from pymc_calib.steps.calibration.density import State
 from pymc_calib.steps.calibration.survey import BlockName
 from pymc_calib.storage.records import Record
 
-_DEGREES = 10.0
+_DEGREES = 5.0
+_SHRINKAGE = 0.88
 _TARGET_ACCEPTANCE = 0.33
 _DIFFERENCE = 0.02
 # How many draws of the chain the earlier fit counts for.
@@ -43,7 +44,10 @@ class BlockMoves:
         self._factor()
 
     def _factor(self) -> None:
-        self._root = np.linalg.cholesky(self.record["covariance"])
+        # The symmetric root keeps each axis close to one coordinate, whose long tail is then its own affair.
+        scales = np.sqrt(self.record["covariance"].diagonal())
+        levels, axes = np.linalg.eigh(self.record["covariance"] / np.outer(scales, scales))
+        self._root = _SHRINKAGE * scales[:, None] * (axes * np.sqrt(levels.clip(min=1e-14)) @ axes.T)
         self._inverse = np.linalg.inv(self._root)
 
     def move(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
@@ -51,16 +55,16 @@ class BlockMoves:
         record, size = self.record, len(self._coordinates)
         if record["n_moves"] < 1 and rng.random() > record["n_moves"]:
             return state, math.nan
-        count, exponent = math.ceil(record["n_moves"]), (_DEGREES + size) / 2
+        count = math.ceil(record["n_moves"])
         steps = np.minimum(record["step"] * rng.uniform(0.6, 1.6, count), 1.0).tolist()
-        noises = rng.standard_normal((count, size)) / np.sqrt(rng.chisquare(_DEGREES + size, (count, 1)))
+        noises = rng.standard_t(_DEGREES + 1, (count, size)) / math.sqrt(_DEGREES + 1)
         end, whitened = state, self._inverse @ (state.position[self._coordinates] - record["centre"])
-        spread, acceptance = _DEGREES + float(whitened @ whitened), 0.0
+        spread, acceptance = np.sqrt(_DEGREES + whitened**2), 0.0
         for step, noise in zip(steps, noises, strict=True):
-            proposed = math.sqrt(1 - step**2) * whitened + step * math.sqrt(spread) * noise
-            new_spread = _DEGREES + float(proposed @ proposed)
+            proposed = math.sqrt(1 - step**2) * whitened + step * spread * noise
+            new_spread = np.sqrt(_DEGREES + proposed**2)
             new = end.moved(self._coordinates, record["centre"] + self._root @ proposed)
-            log_ratio = new.partial_logp - end.partial_logp + exponent * math.log(new_spread / spread)
+            log_ratio = new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
             acceptance += chance(log_ratio) / count
             if accepts(log_ratio, rng):
                 end, whitened, spread = new, proposed, new_spread
