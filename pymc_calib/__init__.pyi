@@ -1,7 +1,11 @@
 from . import plots as plots
 from .analysis.emulator import Emulator as Emulator
+from .analysis.history_matching import history_match as history_match
 from .analysis.pilot import pilot_check as pilot_check
 from .analysis.prediction import predict as predict
+from .analysis.sensitivity import sensitivity as sensitivity
+from .analysis.surrogate import Surrogate as Surrogate
+from .analysis.validation import validate as validate
 from .data import datasets as datasets
 from .data.ensemble import Ensemble as Ensemble
 from .data.observations import Observations as Observations

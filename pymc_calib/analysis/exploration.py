@@ -1,0 +1,33 @@
+"""What the analyses that explore the inputs have in common."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from pymc_calib.data.names import safe_names
+
+
+def checked_count(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} up.")
+    return int(value)
+
+
+def even_points(n_points: int, n_columns: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the start of a scrambled Sobol sequence."""
+    from scipy.stats import qmc
+
+    return qmc.Sobol(n_columns, rng=rng).random_base2((n_points - 1).bit_length())[:n_points]
+
+
+def with_codes(cube: np.ndarray, n_categories: np.ndarray) -> np.ndarray:
+    """Turn the categorical columns of points in [0, 1) into codes, each as likely as the others."""
+    return np.where(n_categories > 0, np.floor(cube * n_categories), cube)
+
+
+def apart_from(coords: Mapping[str, Any], taken: Iterable[str]) -> dict[str, Any]:
+    """Rename those of the user's coordinates that clash with a result's own names."""
+    names = safe_names(coords, taken)
+    return {names[name]: values for name, values in coords.items()}

@@ -1,0 +1,252 @@
+"""Ruling out the inputs that cannot have produced the observations."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import ndtri
+
+from pymc_calib.analysis.emulator import Emulator
+from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes
+from pymc_calib.analysis.labelling import unit_points
+from pymc_calib.analysis.rare_sets import below_cutoff
+from pymc_calib.data.alignment import align
+from pymc_calib.data.messages import listed, warn
+from pymc_calib.data.observations import Observations
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.comparison import Comparison
+from pymc_calib.models.fit import Fit, read_fit
+
+_HYPER_DRAWS = 4
+_USUAL_CUTOFF, _RISK = 3.0, 0.05
+_NUMBERS_PER_CHUNK = 1_000_000
+
+
+def history_match(
+    idata: Any,
+    observations: Observations | None = None,
+    *,
+    cutoff: float | None = None,
+    discrepancy_sd: Any = None,
+    inputs: Any = None,
+    n_points: int = 4096,
+    draws: int = 500,
+    random_seed: Any = None,
+    name: str | None = None,
+) -> xr.Dataset:
+    """Find the inputs that the observations do not rule out.
+
+    The implausibility of a point is the largest, over the observations, of ``|observed - emulated| / sd``, where the
+    variance is that of the emulator, the stated error and the discrepancy. Priors and the errors' correlations play
+    no part. Parameters that a calibration fixed stay fixed.
+
+    Parameters
+    ----------
+    idata : DataTree or Emulator
+        The result of an emulator or calibration model.
+    observations
+        By default the calibration's own. If those have no stated errors, the noise that it learnt is used.
+    cutoff
+        The implausibility above which a point is ruled out. By default 3; and from 19 observations on, as much
+        more as keeps the risk of ruling out the true inputs under 5% (3.5 for 100, and 4.1 for 1,000).
+    discrepancy_sd : float or array, optional
+        How far the simulator may be from reality, in the outputs' units: a number, or one for each observation.
+        By default the size that a calibration learnt for its discrepancy, and otherwise 0.
+    inputs : DataFrame, dict or array, optional
+        The points whose implausibility to return, with a value for each input that is neither a control nor
+        fixed. By default, those of the first search.
+    n_points
+        The number of evenly spread points in the first search. If few of them are left, the search closes in on
+        the rest in steps, so the share may be far below ``1 / n_points``.
+    draws
+        The number of draws from what is left.
+    random_seed
+        Fixes the points and the draws.
+    name
+        Which ensemble, if the model had several.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``share`` is the part of the space that is not ruled out, and ``cutoff`` the one used. ``points`` (point,
+        input) have ``implausibility`` (point,). ``not_ruled_out`` (draw, input) are uniform draws from what is left,
+        with no rows if nothing is. ``share_ruled_out`` (output,) is the part that each observation rules out alone.
+
+        Inputs are in your units, with coordinates ``lower``, ``upper`` and ``log`` (input,). The arrays hold a
+        category's code; each input is also a coordinate along ``draw``, which holds its label. A parameter that
+        differs by experiment counts once for each, as ``name[experiment]``.
+    """
+    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    n_points, draws = checked_count("n_points", n_points, least=64), checked_count("draws", draws)
+    if cutoff is not None and not (isinstance(cutoff, Real) and 0 < cutoff < np.inf):
+        raise ValueError(f"cutoff is {cutoff!r}, but must be a positive number, such as 3.")
+    comparison = _comparison(fit, observations)
+    unknowns = _Unknowns(fit, comparison)
+    chosen = None if inputs is None else unknowns.read(inputs)
+    n_observed = len(comparison.aligned.values)
+    cutoff = float(cutoff or max(_USUAL_CUTOFF, -ndtri(_RISK / 2 / n_observed)))
+    with one_blas_thread():
+        measure = _Implausibility(fit, comparison, unknowns, discrepancy_sd, cutoff)
+        cube = even_points(n_points, len(unknowns.labels), rng)
+        scores, ruled_out = measure(unknowns.coded(cube))
+        share, left, lowest = below_cutoff(
+            lambda points: measure(unknowns.coded(points))[0], cutoff, cube, scores, draws, rng
+        )
+        chosen, scores = (unknowns.coded(cube), scores) if chosen is None else (chosen, measure(chosen)[0])
+    if share == 0:
+        warn(
+            f"Every input is ruled out: the lowest implausibility found is {lowest:.3g}, and the cutoff {cutoff:.3g}. "
+            "See share_ruled_out for the observations at fault. Check their units and errors, widen the bounds, or "
+            "allow for the simulator's own error with discrepancy_sd."
+        )
+    left = unknowns.coded(left)
+    variables = {
+        "share": share,
+        "cutoff": cutoff,
+        "points": (("point", "input"), unknowns.values(chosen)),
+        "implausibility": ("point", scores),
+        "not_ruled_out": (("draw", "input"), unknowns.values(left)),
+        "share_ruled_out": ("output", ruled_out),
+    }
+    coords, aligned = unknowns.coords(), comparison.aligned
+    coords["experiment"] = ("output", np.array(aligned.experiment_labels)[aligned.experiment])
+    along_outputs = {key: ("output", values) for key, values in aligned.index.coords().items()}
+    for own in (along_outputs, unknowns.along_draws(left)):
+        coords |= apart_from(own, [*variables, *coords, "point", "output"])
+    return xr.Dataset(variables, coords)
+
+
+def _comparison(fit: Fit, observations: Observations | None) -> Comparison:
+    if observations is not None:
+        discrepancy = fit.comparison and fit.comparison.discrepancy
+        return Comparison(fit.emulation, observations, align(observations, fit.ensemble), discrepancy, True)
+    if fit.comparison is None:
+        raise ValueError(
+            "An emulator has no observations of its own. Pass them: history_match(idata, observations)."
+        )
+    return fit.comparison
+
+
+class _Unknowns:
+    """The columns of the space that is searched, and where each goes among the experiments' inputs."""
+
+    def __init__(self, fit: Fit, comparison: Comparison) -> None:
+        space, aligned = fit.ensemble.inputs, comparison.aligned
+        self._space, self._n_categories = space, fit.emulation.kernel.n_categories
+        self._known = np.zeros((comparison.n_experiments, len(space.names)))
+        self._known[:, [space.find(name) for name in aligned.control_names]] = aligned.unit_controls
+        self._column = np.full(self._known.shape, -1)
+        self.labels: list[str] = []
+        self._names: list[str] = []
+        for name in comparison.parameter_names:
+            source, position = fit.parameter_sources.get(name, ""), space.find(name)
+            varies = name in fit.parameter_sources and fit.parameters[name].shape[-1] > 1
+            if not isinstance(source, str) and (comparison is fit.comparison or not varies):
+                self._known[:, position] = space.values_to_unit(np.reshape(source, (-1, 1)), [name])[:, 0]
+                continue
+            labels = [f"{name}[{label}]" for label in aligned.experiment_labels] if varies else [name]
+            self._column[:, position] = len(self.labels) + np.arange(len(labels))
+            self.labels += labels
+            self._names += [name] * len(labels)
+        if not self.labels:
+            raise ValueError("Every input is a control or is fixed, so there is nothing to rule out.")
+        self._positions = [space.find(name) for name in self._names]
+
+    def coded(self, cube: np.ndarray) -> np.ndarray:
+        return with_codes(cube, self._n_categories[self._positions])
+
+    def read(self, inputs: Any) -> np.ndarray:
+        names = list(dict.fromkeys(self._names))
+        return unit_points(self._space, inputs, names)[:, [names.index(name) for name in self._names]]
+
+    def by_experiment(self, unit: np.ndarray) -> np.ndarray:
+        """Return all the inputs, (points, experiments, inputs)."""
+        return np.where(self._column < 0, self._known, unit[:, self._column])
+
+    def along_draws(self, unit: np.ndarray) -> dict[str, tuple[str, np.ndarray]]:
+        return {
+            label: ("draw", np.array(self._space.from_unit(column, [name])[name].tolist()))
+            for label, name, column in zip(self.labels, self._names, unit.T, strict=True)
+        }
+
+    def values(self, unit: np.ndarray) -> np.ndarray:
+        """Return the points in the user's units, with codes for the categories."""
+        columns = [
+            column if name in self._space.categories else self._space.from_unit(column, [name])[name]
+            for name, column in zip(self._names, unit.T, strict=True)
+        ]
+        return np.column_stack(columns)
+
+    def coords(self) -> dict[str, Any]:
+        limits = {
+            key: ("input", getattr(self._space, key)[self._positions]) for key in ("lower", "upper", "log")
+        }
+        return {"input": self.labels, **limits}
+
+
+class _Implausibility:
+    def __init__(
+        self, fit: Fit, comparison: Comparison, unknowns: _Unknowns, discrepancy_sd: Any, cutoff: float
+    ) -> None:
+        source: Any = fit
+        self._emulator, self._kernel = Emulator(source, draws=_HYPER_DRAWS), fit.emulation.kernel
+        self._unknowns, self._aligned, self._cutoff = unknowns, comparison.aligned, cutoff
+        self._vectors, shapes, discarded = comparison.vectors_at(self._aligned.index)
+        if discrepancy_sd is not None:
+            bias = _standardised(discrepancy_sd, comparison) ** 2
+        else:
+            bias = np.vecdot(shapes, shapes) * (np.median(fit.discrepancy[..., -1]) if shapes.size else 0.0)
+        noise = _noise_variance(fit, comparison, may_lack=discrepancy_sd is not None)
+        self._variance = noise + bias + np.vecdot(discarded, discarded)
+
+    def __call__(self, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each point's implausibility, and the share of the points that each observation rules out."""
+        aligned, vectors = self._aligned, self._vectors
+        worst, counts = np.zeros(len(unit)), np.zeros(len(vectors))
+        for experiment, own in enumerate(self._unknowns.by_experiment(unit).swapaxes(0, 1)):
+            mean, variance = self._emulator._weight_moments(self._kernel.features(own))
+            entries = np.flatnonzero(aligned.experiment == experiment)
+            n_chunks = min(len(entries) * len(unit) // _NUMBERS_PER_CHUNK + 1, len(entries))
+            for chunk in np.array_split(entries, n_chunks):
+                total = variance @ (vectors[chunk] ** 2).T + self._variance[chunk]
+                distance = np.abs(mean @ vectors[chunk].T - aligned.standardised[chunk]) / np.sqrt(
+                    total + 1e-24
+                )
+                worst, counts[chunk] = (
+                    np.maximum(worst, distance.max(axis=1)),
+                    (distance > self._cutoff).sum(axis=0),
+                )
+        return worst, counts / len(unit)
+
+
+def _noise_variance(fit: Fit, comparison: Comparison, *, may_lack: bool) -> np.ndarray | float:
+    aligned = comparison.aligned
+    if aligned.sd is not None:
+        return aligned.sd**2
+    if aligned.cov is not None:
+        return aligned.cov.diagonal()
+    if comparison is fit.comparison:
+        return 1 / np.median(fit.multipliers, axis=(0, 1))[aligned.noise_group]
+    if not may_lack:
+        raise ValueError(
+            "These observations have no errors. Give Observations(..., sd=), or a discrepancy_sd."
+        )
+    return 0.0
+
+
+def _standardised(sd: Any, comparison: Comparison) -> np.ndarray:
+    aligned, ensemble = comparison.aligned, comparison.emulation.ensemble
+    values, count = np.asarray(sd, dtype=float), len(aligned.values)
+    if values.shape not in ((), (1,), (count,)):
+        raise ValueError(
+            f"discrepancy_sd has shape {np.shape(sd)}. Give one number, or one for each of the {count} observations "
+            "that are not missing."
+        )
+    if (wrong := ~(np.isfinite(values) & (values >= 0))).any():
+        raise ValueError(
+            f"discrepancy_sd must be finite and not negative, but holds {listed(values[wrong])}."
+        )
+    return (
+        values / (aligned.interpolation @ ensemble.scale) / (aligned.values if ensemble.log_outputs else 1.0)
+    )

@@ -1,0 +1,220 @@
+"""Which inputs matter: Sobol indices and main effects of the emulated simulator."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes
+from pymc_calib.analysis.labelling import Outputs
+from pymc_calib.data.inputs import InputSpace
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.gp.block import NUGGET, Block
+from pymc_calib.gp.draws import covariance_root
+from pymc_calib.gp.neighbours import shuffled_runs
+from pymc_calib.models.emulation import MOST_EXACT_RUNS, Emulation
+from pymc_calib.models.fit import read_fit
+from pymc_calib.models.limits import check_fits_in_memory
+
+_FEWEST_LEVELS = 21
+_INVENTED_RUNS = 64
+# Evaluations of the kernel that the defaults aim at: a few seconds' worth.
+_WORK = 8e8
+_DRAWS, _POINTS = (4, 20), (1024, 16_384)
+_POINTS_PER_BACKGROUND = 16
+
+
+def sensitivity(
+    idata: Any,
+    *,
+    draws: int | None = None,
+    n_points: int | None = None,
+    random_seed: Any = None,
+    name: str | None = None,
+) -> xr.Dataset:
+    """Return the share of the simulator's variance that each input causes, with inputs uniform on their bounds.
+
+    Controls count as inputs. ``log_inputs`` are uniform in their logarithm, and categories equally likely. With
+    ``log_outputs``, the variance is that of the logarithm. What the basis leaves out is not counted.
+
+    Each draw is a simulator that the runs allow: a draw of the hyperparameters, and of the Gaussian processes at 64
+    further points. Its integrals use their own quasi-random points, so the draws' spread includes that error too.
+    A nearest-neighbour emulator is stood in for by an exact one on 2,000 of its runs.
+
+    Parameters
+    ----------
+    idata : DataTree or Emulator
+        The result of an emulator or calibration model.
+    draws
+        By default 20, and down to 4 for a large emulator.
+    n_points
+        The base sample of each draw's integrals, best a power of two. By default from 1,024 to 16,384, by the
+        emulator's size. Raise it to resolve indices under about 0.01.
+    random_seed
+        Fixes the draws.
+    name
+        Which ensemble, if the model had several.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``first_order`` and ``total`` are (draw, input), in the design's order, and pool the outputs by their
+        standardised variance. ``first_order_by_output`` and ``total_by_output`` are (draw, input, output), and NaN
+        for a constant output. ``pairwise`` (draw, input, other_input) is the share of each pair's interaction
+        alone, and NaN on the diagonal.
+
+        ``main_effect`` (input, level, output) is the mean output, in your units, with one input held at the
+        coordinate ``value`` (input, level); with ``log_outputs``, the geometric mean. ``main_effect_sd`` is its
+        spread over the draws. For a categorical input, ``value`` is a code, the coordinate ``category`` has the
+        label, and spare levels are NaN. The coordinate ``log`` (input,) marks the ``log_inputs``.
+    """
+    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    emulation, space = fit.emulation, fit.ensemble.inputs
+    draws, n_points = _effort(emulation, draws, n_points)
+    outputs, levels = Outputs(emulation, None), _levels(emulation.kernel.n_categories)
+    check_fits_in_memory(
+        (4.0 * draws + 5 * levels.shape[1]) * len(levels) * len(outputs.index)
+        + 4.0 * n_points * (len(levels) + 1) * (len(levels) + emulation.vectors.shape[1]),
+        f"The sensitivity of {len(outputs.index):,} outputs, with {draws:,} draws of {n_points:,} points,",
+        "Lower draws or n_points.",
+    )
+    hyper, indices, effects = fit.hyper_draws(draws), [], []
+    with one_blas_thread():
+        for draw in range(draws):
+            simulator = _PossibleSimulator(emulation, hyper[draw % len(hyper)], rng)
+            cube = even_points(n_points, 2 * len(levels), rng)
+            first, second = (with_codes(half, emulation.kernel.n_categories) for half in np.hsplit(cube, 2))
+            ahead, back = simulator(_crossed(first, second)), simulator(_crossed(second, first))
+            indices.append(_indices(ahead, back, emulation.vectors))
+            effects.append(_main_effects(simulator, levels, first, ahead[0]))
+    dims = {
+        "pairwise": ("other_input",),
+        "first_order_by_output": ("output",),
+        "total_by_output": ("output",),
+    }
+    variables: dict[str, Any] = {
+        key: (("draw", "input", *dims.get(key, ())), np.array([own[key] for own in indices]))
+        for key in indices[0]
+    }
+    curves = [_curve_moments(own, outputs) for own in np.swapaxes(effects, 0, 1)]
+    for key, values in zip(("main_effect", "main_effect_sd"), np.swapaxes(curves, 0, 1), strict=True):
+        variables[key] = (("input", "level", "output"), values)
+    coords = {"draw": np.arange(draws), "input": list(space.names), "other_input": list(space.names)}
+    coords |= _level_coords(space, levels)
+    return xr.Dataset(variables, coords | apart_from(outputs.coords(), [*variables, *coords, "level"]))
+
+
+def _effort(emulation: Emulation, draws: int | None, n_points: int | None) -> tuple[int, int]:
+    n_runs = min(emulation.ensemble.n_runs, MOST_EXACT_RUNS) + _INVENTED_RUNS
+    affordable = _WORK / (n_runs * emulation.vectors.shape[1] * (3.3 * emulation.kernel.n_inputs + 2))
+    if draws is None:
+        draws = int(np.clip(affordable / _POINTS[0], *_DRAWS))
+    if n_points is None:
+        n_points = int(np.clip(2 ** np.floor(np.log2(affordable / _DRAWS[1])), *_POINTS))
+    return checked_count("draws", draws), checked_count("n_points", n_points, least=_POINTS_PER_BACKGROUND)
+
+
+class _PossibleSimulator:
+    """The weights' mean, given the runs and a joint draw of some more.
+
+    It is evaluated rather than integrated in closed form: such integrals square the coefficients, which for a
+    smooth simulator are so large that no digit would be left.
+    """
+
+    def __init__(self, emulation: Emulation, hyper: np.ndarray, rng: np.random.Generator) -> None:
+        kernel = self._kernel = emulation.kernel
+        points = kernel.features(
+            with_codes(even_points(_INVENTED_RUNS, kernel.n_inputs, rng), kernel.n_categories)
+        )
+        self._blocks = []
+        for component, row in zip(emulation.runs.components, hyper, strict=True):
+            if emulation.n_neighbours is not None:
+                component = component.take(shuffled_runs(component)[:MOST_EXACT_RUNS])
+            block = Block(component, row)
+            (mean,), (covariance,) = block.conditional(points[None])
+            extended = replace(
+                component,
+                points=np.vstack([component.points, points]),
+                weights=np.append(component.weights, np.zeros(len(points))),
+                noise=np.append(component.noise, np.zeros(len(points))),
+            )
+            own_variance = extended.diagonal(row)[-1] - row[NUGGET]
+            drawn = mean + covariance_root(covariance) @ rng.standard_normal(len(points))
+            extended.weights[-len(points) :] = rng.normal(drawn, np.sqrt(own_variance))
+            self._blocks.append(Block(extended, row))
+
+    def __call__(self, unit: np.ndarray) -> np.ndarray:
+        """Return the weights (..., components) at points (..., inputs)."""
+        points = self._kernel.features(unit.reshape(-1, unit.shape[-1]))
+        return np.column_stack([block.mean(points) for block in self._blocks]).reshape(*unit.shape[:-1], -1)
+
+
+def _crossed(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the points, and then the same with each input in turn taken from the ``other`` ones."""
+    n_inputs = own.shape[1]
+    return np.where(np.eye(n_inputs + 1, n_inputs, -1, dtype=bool)[:, None], other, own)
+
+
+def _indices(ahead: np.ndarray, back: np.ndarray, vectors: np.ndarray) -> dict[str, np.ndarray]:
+    """Estimate by picking and freezing, from the weights at both crossed samples, (inputs + 1, points, components).
+
+    Every estimate is a product of differences, so the error of a small index is small too.
+    """
+    there, here = ahead[1:] - ahead[0], back[1:] - back[0]
+
+    def by_output(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.vecdot(vectors @ (left.mT @ right), vectors) / left.shape[1]
+
+    variance = by_output(ahead - back, ahead - back).mean(axis=0) / 2
+    parts = {
+        "first_order": -by_output(there, here) / 2,
+        "total": (by_output(there, there) + by_output(here, here)) / 4,
+    }
+    pairs = np.tensordot(there * (vectors**2).sum(axis=0), here, ((1, 2), (1, 2))) / there.shape[1]
+    np.fill_diagonal(pairs, np.nan)
+    varying = np.where(variance > 1e-24 * variance.max(), variance, np.nan)
+    return {
+        **{key: part.sum(axis=1) / variance.sum() for key, part in parts.items()},
+        **{f"{key}_by_output": part / varying for key, part in parts.items()},
+        "pairwise": (pairs + pairs.T) / (2 * variance.sum()),
+    }
+
+
+def _levels(n_categories: np.ndarray) -> np.ndarray:
+    """Return where each input is held, (inputs, levels), in the unit cube."""
+    steps, counts = np.arange(max(_FEWEST_LEVELS, n_categories.max())), n_categories[:, None]
+    return np.where(counts == 0, steps / steps[-1], np.where(steps < counts, steps, np.nan))
+
+
+def _main_effects(
+    simulator: _PossibleSimulator, levels: np.ndarray, unit: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Return the mean weights (inputs, levels, components), given the ``weights`` at the base sample."""
+    count = len(unit) // _POINTS_PER_BACKGROUND
+    is_held = np.eye(len(levels), dtype=bool)[:, None, None]
+    held = simulator(np.where(is_held, np.nan_to_num(levels)[..., None, None], unit[:count])).mean(axis=2)
+    # The whole sample corrects the mean of the few points that stand for the other inputs.
+    effects = held + weights.mean(axis=0) - weights[:count].mean(axis=0)
+    return np.where(np.isnan(levels)[..., None], np.nan, effects)
+
+
+def _curve_moments(effects: np.ndarray, outputs: Outputs) -> np.ndarray:
+    """Return the mean and sd (2, levels, outputs) of one input's effects (draws, levels, components)."""
+    curves = (outputs.in_units(level @ outputs.vectors.T) for level in effects.swapaxes(0, 1))
+    return np.stack([(curve.mean(axis=0), curve.std(axis=0)) for curve in curves], axis=1)
+
+
+def _level_coords(space: InputSpace, levels: np.ndarray) -> dict[str, Any]:
+    values, labels = levels.copy(), np.full(levels.shape, "", dtype=object)
+    for row, name in enumerate(space.names):
+        if categories := space.categories.get(name):
+            labels[row, : len(categories)] = categories
+        else:
+            values[row] = space.from_unit(levels[row], [name])[name]
+    dims = ("input", "level")
+    return {
+        "value": (dims, values),
+        "category": (dims, labels.astype(str)),
+        "log": ("input", space.log.copy()),
+    }

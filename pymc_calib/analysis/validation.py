@@ -1,0 +1,252 @@
+"""How well the emulator predicts runs that it has not seen."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import ndtri
+
+from pymc_calib.analysis.exploration import apart_from, checked_count
+from pymc_calib.analysis.labelling import Outputs, input_coords, unit_points
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.outputs import rows_named
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.gp.block import NUGGET, Component
+from pymc_calib.gp.neighbours import make_block
+from pymc_calib.models.emulation import MOST_EXACT_RUNS
+from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.models.limits import check_fits_in_memory
+
+_HYPER_DRAWS = 32
+_ADVICE = {
+    "basis": "The basis limits the accuracy: raise n_components, or add runs so that more can be predicted.",
+    "gp": "The Gaussian processes limit the accuracy: add runs (see next_runs), or try another kernel.",
+}
+
+type Predictor = Callable[[Component, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class _Trial(NamedTuple):
+    """The runs to predict, on the emulator's grid, and how a component predicts them."""
+
+    method: str
+    rows: np.ndarray
+    unit: np.ndarray
+    outputs: np.ndarray
+    sd: np.ndarray | None
+    predict: Predictor
+
+
+def validate(
+    idata: Any,
+    *,
+    folds: Any = None,
+    holdout: Ensemble | None = None,
+    probability: float = 0.9,
+    random_seed: Any = None,
+    name: str | None = None,
+) -> xr.Dataset:
+    """Predict runs that the emulator has not seen: by default each of its own, from all the others.
+
+    Nothing is refitted. The basis and the hyperparameters have seen every run, so only a ``holdout`` is a fully
+    independent test. A nearest-neighbour emulator predicts up to 2,000 of its own runs, evenly spaced.
+
+    Parameters
+    ----------
+    idata : DataTree or Emulator
+        The result of an emulator or calibration model.
+    folds : int or array, optional
+        Leave out each of this many random groups of runs in turn; or give a group's label for each run.
+    holdout
+        Other runs of the simulator, to predict in place of the emulator's own.
+    probability
+        That of the central intervals whose coverage is counted.
+    random_seed
+        Fixes the random folds.
+    name
+        Which ensemble, if the model had several.
+
+    Returns
+    -------
+    xarray.Dataset
+        Shaped (run, output), in your units: ``simulator``; the emulator's ``mean`` and ``sd``; ``error``, which is
+        ``simulator - mean``; and ``standardised``, the error over its predicted size, which includes the run's own
+        noise. With ``log_outputs``, that is the error of the logarithm. Each input is a coordinate along ``run``.
+
+        Shaped (output,): ``rmse``; its parts ``basis_rmse`` and ``gp_rmse``; and ``coverage``.
+
+        Single values: ``relative_error``, the RMS error over the spread of the emulator's runs; its parts
+        ``basis_error``, ``gp_error`` and ``noise_error``, which add in squares; ``overall_coverage``; and
+        ``limited_by``, which is "basis" or "gp". The attributes are ``method``, ``probability`` and ``summary``.
+    """
+    fit = read_fit(idata, name)
+    if not isinstance(probability, Real) or not 0 < probability < 1:
+        raise ValueError(f"probability is {probability!r}, but must lie between 0 and 1, such as 0.9.")
+    if folds is not None and holdout is not None:
+        raise ValueError("Give folds or holdout, not both. With neither, each run is left out in turn.")
+    trial = _own_runs(fit, folds, random_seed) if holdout is None else _held_out(fit, holdout)
+    check_fits_in_memory(
+        14.0 * trial.outputs.size,
+        f"Validating {trial.outputs.shape[1]:,} outputs of {len(trial.rows):,} runs",
+        "Pass a smaller holdout.",
+    )
+    outputs = Outputs(fit.emulation, None)
+    with one_blas_thread():
+        variables = _scores(fit, outputs, trial, probability)
+    taken = [*variables, "run"]
+    coords = apart_from(outputs.coords(), taken)
+    coords |= input_coords(fit.ensemble.inputs, trial.unit, "run", taken=[*taken, *coords])
+    summary = (
+        f"The {trial.method} error is {100 * variables['relative_error']:.2g}% of the runs' spread, and "
+        f"{100 * probability:g}% intervals cover {variables['overall_coverage']:.0%}. "
+        + _ADVICE[variables["limited_by"]]
+    )
+    attrs = {"method": trial.method, "probability": probability, "summary": summary}
+    return xr.Dataset(variables, coords | {"run": trial.rows}, attrs)
+
+
+def _own_runs(fit: Fit, folds: Any, random_seed: Any) -> _Trial:
+    ensemble, n_neighbours = fit.ensemble, fit.emulation.n_neighbours
+    count = ensemble.n_runs if n_neighbours is None else min(ensemble.n_runs, MOST_EXACT_RUNS)
+    rows = np.arange(count) * ensemble.n_runs // count
+    groups = None if folds is None else _groups(folds, ensemble.n_runs, random_seed)
+
+    def predict(component: Component, hyper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if groups is None:
+            mean, variance = make_block(component, hyper, n_neighbours).leave_one_out(rows)
+            # A prediction carries the nugget, but not the rest of a run's own variance.
+            return mean, (variance - component.diagonal(hyper)[rows]).clip(min=0) + hyper[NUGGET]
+        mean, variance = np.empty((2, len(rows)))
+        for group in np.unique(groups[rows]):
+            block = make_block(component.take(groups != group), hyper, n_neighbours)
+            own = groups[rows] == group
+            mean[own], variance[own] = block.marginal(component.points[rows[own]])
+        return mean, variance
+
+    method = "leave-one-out" if groups is None else f"{groups.max() + 1}-fold"
+    sd = None if ensemble.sd is None else ensemble.sd[rows]
+    return _Trial(method, rows, ensemble.unit_design[rows], ensemble.outputs[rows], sd, predict)
+
+
+def _groups(folds: Any, n_runs: int, random_seed: Any) -> np.ndarray:
+    if np.ndim(folds) == 0:
+        if checked_count("folds", folds, least=2) > n_runs:
+            raise ValueError(
+                f"folds is {folds}, but there are only {n_runs} runs. Lower it, or leave it out."
+            )
+        return np.random.default_rng(random_seed).permutation(n_runs) % folds
+    if np.shape(folds) != (n_runs,):
+        raise ValueError(
+            f"folds has shape {np.shape(folds)}. Give a number, or a label for each of {n_runs} runs."
+        )
+    groups, labels = pd.factorize(pd.Series(folds), use_na_sentinel=False)
+    if len(labels) < 2:
+        raise ValueError(
+            "folds puts every run in one group, which leaves none to predict from. Use two or more."
+        )
+    return groups
+
+
+def _held_out(fit: Fit, holdout: Ensemble) -> _Trial:
+    if not isinstance(holdout, Ensemble):
+        raise TypeError(
+            f"holdout must be an Ensemble, not a {type(holdout).__name__}. Wrap it in Ensemble(...)."
+        )
+    ensemble = fit.ensemble
+    unit = unit_points(ensemble.inputs, holdout.design)
+    if len(holdout.given_index) == len(ensemble.given_index) and (holdout.is_numbered or holdout.is_scalar):
+        columns: np.ndarray | None = holdout.kept_outputs
+    else:
+        columns = rows_named(holdout.index, ensemble.given_index)
+    if columns is None or not np.isin(columns, ensemble.kept_outputs).any():
+        raise ValueError(
+            f"The held-out outputs lie at {holdout.index}, but the emulator's at {ensemble.index}. Give both "
+            "the same index."
+        )
+
+    def on_grid(values: np.ndarray, filler: float) -> np.ndarray:
+        table = np.full((holdout.n_runs, len(ensemble.given_index)), filler)
+        table[:, columns] = values
+        return table[:, ensemble.kept_outputs]
+
+    outputs = on_grid(holdout.outputs, np.nan)
+    if ensemble.log_outputs and (outputs <= 0).any():
+        raise ValueError(
+            "The emulator has log_outputs, but some held-out outputs are not positive. Leave them out."
+        )
+    points = fit.emulation.kernel.features(unit)
+    return _Trial(
+        *("held-out", np.arange(holdout.n_runs), unit, outputs),
+        None if holdout.sd is None else on_grid(holdout.sd, 0.0),
+        lambda component, hyper: make_block(component, hyper, fit.emulation.n_neighbours).marginal(points),
+    )
+
+
+def _weight_moments(fit: Fit, predict: Predictor) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights' mean and variance (runs, components), over draws of the hyperparameters too."""
+    moments = []
+    for component, rows in zip(
+        fit.emulation.runs.components, fit.hyper_draws(_HYPER_DRAWS).swapaxes(0, 1), strict=True
+    ):
+        means, variances = np.stack([predict(component, hyper) for hyper in rows], axis=1)
+        moments.append([means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)])
+    mean, variance = np.transpose(moments, (1, 2, 0))
+    return mean, variance
+
+
+def _scores(fit: Fit, outputs: Outputs, trial: _Trial, probability: float) -> dict[str, Any]:
+    weight_mean, weight_variance = _weight_moments(fit, trial.predict)
+    mean, variance = outputs.moments(weight_mean, weight_variance)
+    known, predicted = ~np.isnan(trial.outputs), weight_mean @ outputs.vectors.T
+    # From here on, in the units of the standardised outputs.
+    actual = np.log(trial.outputs) if outputs.is_log else trial.outputs
+    missed = (actual - outputs.center - predicted) / outputs.scale
+    sd = 0.0 if trial.sd is None else trial.sd / trial.outputs if outputs.is_log else trial.sd
+    noise = np.where(known, sd / outputs.scale, np.nan) ** 2
+    expected = (
+        weight_variance @ (outputs.vectors**2).T + outputs.discarded_variance
+    ) / outputs.scale**2 + noise
+    # An output that never varies is predicted to rounding, with a variance of 0.
+    rounding = 4 * np.spacing(np.abs(outputs.center)) / outputs.scale + 1e-12
+    standardised = missed / np.maximum(np.sqrt(expected), rounding)
+    covered = np.where(known, np.abs(standardised) <= ndtri(0.5 + probability / 2), np.nan)
+
+    basis = fit.emulation.basis
+    by_gp = _projected(missed, basis.vectors)
+    best = outputs.in_units(predicted + by_gp * outputs.scale)
+    leverage = (basis.vectors**2 / basis.squared_norms).sum(axis=1)
+    squares = {
+        "relative_error": np.nanmean(missed**2),
+        "basis_error": np.nanmean((missed - by_gp) ** 2 - noise * (1 - leverage)),
+        "gp_error": np.nanmean(by_gp**2 - noise * leverage),
+        "noise_error": np.nanmean(noise),
+    }
+    spread = np.nanmean(fit.ensemble.standardised**2)
+    error, dims = trial.outputs - mean, ("run", "output")
+    tables = {"simulator": trial.outputs, "mean": mean, "sd": np.sqrt(variance), "error": error}
+    parts = {"rmse": error, "basis_rmse": trial.outputs - best, "gp_rmse": best - outputs.in_units(predicted)}
+    return {
+        **{key: (dims, values) for key, values in tables.items()},
+        "standardised": (dims, standardised),
+        **{key: ("output", np.sqrt(_mean_of_runs(values**2))) for key, values in parts.items()},
+        "coverage": ("output", _mean_of_runs(covered)),
+        **{key: np.sqrt(max(value, 0) / spread) for key, value in squares.items()},
+        "overall_coverage": np.nanmean(covered),
+        "limited_by": "basis" if squares["basis_error"] > max(squares["gp_error"], 1e-24) else "gp",
+    }
+
+
+def _projected(values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Return the part of each row that the orthogonal ``vectors`` can express, with the same gaps."""
+    weights, gaps = values @ vectors / (vectors**2).sum(axis=0), np.isnan(values)
+    for run in np.flatnonzero(gaps.any(axis=1)):
+        weights[run] = np.linalg.lstsq(vectors[~gaps[run]], values[run, ~gaps[run]])[0]
+    return np.where(gaps, np.nan, weights @ vectors.T)
+
+
+def _mean_of_runs(values: np.ndarray) -> np.ndarray:
+    """As ``nanmean``, without its warning about an output that no run has."""
+    return pd.DataFrame(values).mean().to_numpy()
