@@ -1,0 +1,111 @@
+"""The emulator's basis, and how strongly each input acts on each component."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import FigureBase
+
+from pymc_calib.models.emulation import Emulation
+from pymc_calib.plots.canvas import MAIN, colours, flowing_grid, legend, title
+from pymc_calib.plots.panels import Series, panels_of
+from pymc_calib.plots.scales import Scale
+from pymc_calib.plots.sources import fit_of
+
+_MOST_VECTORS = 8
+_MOST_MAPS = 3
+
+
+def basis(
+    result: Any, *, series: Series = None, name: str | None = None, figure: FigureBase | None = None
+) -> np.ndarray:
+    """Draw the shapes of the leading basis vectors, and the share of the runs' variance that the basis leaves out.
+
+    Each vector is standardised and scaled to a largest entry of 1. Up to eight are drawn, or three as maps.
+
+    Parameters
+    ----------
+    result : DataTree or Emulator
+        Of an emulator or calibration model.
+    series, name, figure
+        As in :func:`runs`.
+
+    Returns
+    -------
+    ndarray of Axes, two-dimensional
+    """
+    emulation = fit_of(result, name, "basis").emulation
+    shapes = (emulation.vectors / np.abs(emulation.vectors).max(axis=0)).T[:_MOST_VECTORS]
+    labels, panels = _component_labels(emulation), panels_of(emulation.ensemble.index, series)
+    axes = flowing_grid(figure, 1 + sum(len(shapes[:_MOST_MAPS]) if panel.is_map else 1 for panel in panels))
+    free, entries = iter(axes.flat), {}
+    for panel in panels:
+        if panel.is_map:
+            for shape, label, ax in zip(shapes[:_MOST_MAPS], labels, free, strict=False):
+                panel.shade(ax, shape[panel.rows], cmap="RdBu_r", vmin=-1, vmax=1)
+                panel.label(ax, heading=label)
+            continue
+        ax = next(free)
+        ax.axhline(0, color="black", lw=0.5)
+        for rank, (shape, colour) in enumerate(zip(shapes, colours(len(shapes)), strict=True)):
+            entries[labels[rank]] = panel.line(ax, shape[panel.rows], color=colour, zorder=3 - rank / 10)
+        panel.label(ax, "basis vector")
+    ax, left_out = next(free), 1 - np.cumsum(_shares(emulation))
+    # A complete basis leaves out only rounding error, which has no place on a log axis.
+    ax.semilogy(
+        np.arange(len(left_out)) + 1, np.where(left_out > 1e-12, left_out, np.nan), "o-", color="black"
+    )
+    ax.set(xlabel="components kept", ylabel="share of variance left out", xlim=(0.5, len(left_out) + 0.5))
+    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    if left_out[-1] <= 1e-12:
+        title(ax, f"nothing is left out with {len(left_out)}")
+    if entries:
+        legend(axes, entries)
+    return axes
+
+
+def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = None) -> np.ndarray:
+    """Draw each input's ρ in each component: the median, with 50% and 90% intervals.
+
+    ρ = exp(-β / 4) is, for the default kernel, the correlation between runs half the input's range apart.
+    Near 1 the component is flat or nearly linear in that input; near 0 it varies quickly.
+
+    Parameters
+    ----------
+    result : DataTree or Emulator
+        Of an emulator or calibration model.
+    name, figure
+        As in :func:`design`.
+
+    Returns
+    -------
+    ndarray of Axes, two-dimensional
+        A panel for each component.
+    """
+    fit = fit_of(result, name, "rho")
+    names, labels = fit.ensemble.inputs.names, _component_labels(fit.emulation)
+    draws = np.exp(-fit.hyper_draws(2000)[..., : len(names)] / 4)
+    quantiles = np.quantile(draws, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
+    row_height = 0.24 if max(map(len, names)) <= 28 else 0.5
+    axes, y = flowing_grid(figure, len(labels), (2.6, 0.9 + row_height * len(names))), np.arange(len(names))
+    for component, (ax, label) in enumerate(zip(axes.flat, labels, strict=False)):
+        lowest, low, median, high, highest = quantiles[:, component]
+        ax.hlines(y, lowest, highest, MAIN, lw=1)
+        ax.hlines(y, low, high, MAIN, lw=3.5)
+        ax.plot(median, y, "o", color=MAIN, markeredgecolor="black", markersize=5)
+        Scale("", ticks=names).apply(ax, "y")
+        ax.set(xlim=(-0.04, 1.04), xlabel="ρ")
+        ax.invert_yaxis()
+        ax.grid(axis="y", alpha=0.3)
+        ax.tick_params(labelleft=component % axes.shape[1] == 0)
+        title(ax, label)
+    return axes
+
+
+def _shares(emulation: Emulation) -> np.ndarray:
+    """Return each component's share of the variance of the standardised runs."""
+    own = emulation.basis
+    return own.squared_norms * (own.weights**2).sum(axis=0) / (emulation.outputs.values**2).sum()
+
+
+def _component_labels(emulation: Emulation) -> list[str]:
+    return [f"component {number} ({100 * share:.3g}%)" for number, share in enumerate(_shares(emulation))]

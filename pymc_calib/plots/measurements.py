@@ -1,0 +1,93 @@
+"""Observations as a plot shows them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from pymc_calib.data.alignment import AlignedObservations
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.inputs import InputSpace
+from pymc_calib.plots.canvas import evenly
+
+_MOST_LEGEND_ENTRIES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Aligned observations, back in the user's units."""
+
+    ensemble: Ensemble
+    aligned: AlignedObservations
+
+    @cached_property
+    def sd(self) -> np.ndarray:
+        """The stated errors, or NaN."""
+        aligned = self.aligned
+        sd = aligned.sd if aligned.cov is None else np.sqrt(aligned.cov.diagonal())
+        scale = aligned.interpolation @ self.ensemble.scale
+        return (np.nan if sd is None else sd) * scale * (aligned.values if self.ensemble.log_outputs else 1)
+
+    @cached_property
+    def controls(self) -> np.ndarray:
+        """Each experiment's controls, with a category as its code."""
+        names, space = self.aligned.control_names, self.ensemble.inputs
+        if not names:
+            return self.aligned.unit_controls
+        return space.to_values(space.from_unit(self.aligned.unit_controls, names), names)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Each experiment's own label if the user gave one, and otherwise its controls."""
+        own = self.aligned.experiment_labels
+        settings = control_labels(self.ensemble.inputs, self.aligned.control_names, self.controls)
+        if own == tuple(range(len(own))) and all(settings) and len(set(settings)) == len(own):
+            return settings
+        return ["observed"] if len(own) == 1 else [str(label) for label in own]
+
+    def draw(self, ax: Axes, entries: np.ndarray, x: np.ndarray, colour: Any, less: Any = 0.0) -> None:
+        """Draw entries with bars of one stated sd, after subtracting ``less``."""
+        if not len(entries):
+            return
+        is_crowded = len(entries) > 200
+        ax.errorbar(
+            x,
+            self.aligned.values[entries] - less,
+            self.sd[entries],
+            fmt="o",
+            color=colour,
+            markersize=1.5 if is_crowded else 4,
+            markeredgecolor="black",
+            markeredgewidth=0 if is_crowded else 0.5,
+            elinewidth=0.3 if is_crowded else 1,
+            zorder=3,
+        )
+
+
+def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray) -> list[str]:
+    def text(name: str, value: float) -> str:
+        return (
+            f"{name} = {space.categories[name][int(value)] if name in space.categories else f'{value:.6g}'}"
+        )
+
+    return [", ".join(map(text, names, row)) for row in values]
+
+
+def dot(colour: Any) -> Line2D:
+    """Return an observation's mark, for a legend."""
+    return Line2D(
+        [], [], color=colour, marker="o", markersize=4, markeredgecolor="black", mew=0.5, linestyle=""
+    )
+
+
+def legend_sample(labels: list[str]) -> np.ndarray:
+    """Return the experiments to name in a legend: of many, enough to read the gradient of colours."""
+    return evenly(len(labels), _MOST_LEGEND_ENTRIES)
+
+
+def dodges(count: int) -> np.ndarray:
+    """Return the offsets that set experiments side by side at a category."""
+    return 0.7 * ((np.arange(count) + 0.5) / count - 0.5)

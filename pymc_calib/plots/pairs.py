@@ -1,0 +1,66 @@
+"""A triangle of panels: each quantity on the diagonal, and each pair below it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.figure import FigureBase
+from scipy.ndimage import gaussian_filter
+
+from pymc_calib.plots.canvas import grid
+from pymc_calib.plots.scales import Scale
+
+_MOST_SIDES = 20
+
+
+def triangle(figure: FigureBase | None, scales: Sequence[Scale], option: str) -> np.ndarray:
+    """Return the labelled axes. ``option`` is how the user asks for fewer."""
+    count = len(scales)
+    if count > _MOST_SIDES:
+        raise ValueError(
+            f"{count} quantities are too many to draw in pairs. Choose up to {_MOST_SIDES} with {option}=."
+        )
+    side = float(np.clip(7 / count, 1.35, 2.6))
+    axes = grid(figure, count, count, (side, side))
+    for row, column in np.ndindex(count, count):
+        ax = axes[row, column]
+        if column > row:
+            ax.set_visible(False)
+            continue
+        scales[column].apply(ax, "x", compact=count > 1)
+        if row == column:
+            ax.set_yticks([])
+        else:
+            scales[row].apply(ax, "y", compact=True)
+        ax.label_outer()
+    axes[0, 0].figure.align_labels()
+    return axes
+
+
+def below_diagonal(count: int) -> Iterator[tuple[int, int]]:
+    return ((row, column) for row in range(count) for column in range(row))
+
+
+def legend_place(axes: np.ndarray) -> str:
+    return "upper right" if len(axes) > 1 else "outside lower center"
+
+
+def bin_edges(scale: Scale, count: int) -> np.ndarray:
+    return np.arange(len(scale.ticks) + 1) - 0.5 if len(scale.ticks) else scale.spaced(count + 1)
+
+
+def smoothed_density(scales: Sequence[Scale], draws: Sequence[np.ndarray], n_bins: int) -> np.ndarray:
+    """Return a kernel estimate of the density on :func:`bin_edges`, per unit of the straightened axes.
+
+    It is reflected at the limits, so that a posterior piled on a bound is drawn so. The kernels are narrower
+    than Scott's rule, which would fatten a thin ridge.
+    """
+    edges = [scale.straightened(bin_edges(scale, n_bins)) for scale in scales]
+    points = np.column_stack([scale.straightened(own) for scale, own in zip(scales, draws, strict=True)])
+    steps = np.array([own[1] - own[0] for own in edges])
+    counts = np.histogramdd(points, edges)[0]
+    lower, upper = np.quantile(points, [0.25, 0.75], axis=0)
+    spread = np.where(upper > lower, np.minimum(points.std(axis=0), (upper - lower) / 1.35), 0.0)
+    if len(scales) == 2 and spread.all():
+        spread *= np.sqrt(max(1 - np.corrcoef(points.T)[0, 1] ** 2, 0))
+    widths = 0.9 * spread * len(points) ** (-1 / (4 + len(scales))) / steps
+    return gaussian_filter(counts, np.maximum(widths, 0.5), mode="reflect") / (len(points) * steps.prod())

@@ -1,0 +1,178 @@
+"""The corner plot of the calibrated parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import FigureBase
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from pymc_calib.models.fit import Fit
+from pymc_calib.plots.canvas import ACCENT, MAIN, evenly, legend
+from pymc_calib.plots.pairs import below_diagonal, bin_edges, legend_place, smoothed_density, triangle
+from pymc_calib.plots.scales import Scale
+from pymc_calib.plots.sources import Names, calibration_of, chosen
+
+_MASSES = (0.9, 0.5)
+_BINS = {1: 120, 2: 70}
+_FEWEST_PRIOR_DRAWS = 20
+_MOST_DOTS = 1500
+_PRIOR: dict[str, Any] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
+_TRUTH: dict[str, Any] = {"color": ACCENT, "linewidth": 1.2}
+
+
+@dataclass(frozen=True, eq=False)
+class _Marginal:
+    """``prior`` is None for the default, which is uniform along ``whole``. ``shown`` is zoomed in."""
+
+    draws: np.ndarray
+    prior: np.ndarray | None
+    truth: float | None
+    whole: Scale
+    shown: Scale
+
+
+def corner(
+    idata: xr.DataTree,
+    *,
+    truth: Mapping[str, Any] | None = None,
+    parameters: Names = None,
+    name: str | None = None,
+    figure: FigureBase | None = None,
+) -> np.ndarray:
+    """Draw each parameter's posterior over its prior, and each pair's 50% and 90% regions.
+
+    An axis covers the parameter's bounds, or less if the posterior is far narrower. A parameter that differs by
+    experiment has a row for each, and fixed ones are left out.
+
+    Parameters
+    ----------
+    idata
+        The result of a calibration model.
+    truth
+        Values to mark, by input name, for any of the parameters.
+    parameters
+        Which to draw; by default all.
+    name, figure
+        As in :func:`design`.
+
+    Returns
+    -------
+    ndarray of Axes, shape (parameters, parameters)
+    """
+    marginals = _marginals(calibration_of(idata, name, "corner"), parameters, truth)
+    axes = triangle(figure, [_with_truth(own) for own in marginals], "parameters")
+    for at, marginal in enumerate(marginals):
+        (_bars if len(marginal.shown.ticks) else _density)(axes[at, at], marginal)
+        axes[at, at].set_ylim(bottom=0)
+        if marginal.truth is not None:
+            axes[at, at].axvline(marginal.truth, **_TRUTH)
+    for row, column in below_diagonal(len(marginals)):
+        _joint(axes[row, column], marginals[column], marginals[row])
+    entries = {"posterior": Patch(color=MAIN, alpha=0.5), "prior": Line2D([], [], **_PRIOR)}
+    if any(own.truth is not None for own in marginals):
+        entries["true value"] = Line2D([], [], **_TRUTH)
+    legend(axes, entries, loc=legend_place(axes))
+    return axes
+
+
+def _marginals(fit: Fit, names: Names, truth: Mapping[str, Any] | None) -> list[_Marginal]:
+    space, marginals = fit.ensemble.inputs, []
+    sampled = [name for name, source in fit.parameter_sources.items() if isinstance(source, str)]
+    if not sampled:
+        raise ValueError(
+            "Every input is a control or is fixed, so there is no posterior of parameters to draw."
+        )
+    true_values = _true_values(fit, truth)
+    for name in chosen(names, sampled, "parameter"):
+        draws = fit.parameters[name].reshape(np.prod(fit.shape), -1).T
+        labels = [f"{name} [{label}]" for label in fit.calibration.aligned.experiment_labels]
+        for at, own in enumerate(draws):
+            whole = replace(Scale.of_input(space, name), label=labels[at] if len(draws) > 1 else name)
+            true = true_values[name][at] if name in true_values else None
+            marginals.append(_Marginal(own, fit.prior_draws.get(name), true, whole, _zoomed(whole, own)))
+    return marginals
+
+
+def _true_values(fit: Fit, truth: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
+    if truth is not None and not hasattr(truth, "items"):
+        raise TypeError(f"truth must be a dict from input names to values, not {type(truth).__name__}.")
+    values = {}
+    for given, value in () if truth is None else truth.items():
+        (name,) = chosen([given], list(fit.parameters), "parameter in truth")
+        own = fit.ensemble.inputs.to_values({name: np.ravel(value)}, [name]).ravel()
+        count = fit.parameters[name].shape[-1]
+        if len(own) not in (1, count):
+            raise ValueError(f"truth has {len(own)} values for {name!r}, but the posterior has {count}.")
+        values[name] = np.broadcast_to(own, count)
+    return values
+
+
+def _zoomed(whole: Scale, draws: np.ndarray, margin: float = 0.25) -> Scale:
+    if whole.limits is None:
+        return whole
+    lower, upper = whole.straightened(whole.limits)
+    least, most = whole.straightened([draws.min(), draws.max()])
+    if not 0 < most - least < (upper - lower) / 2:
+        return whole
+    ends = whole.unstraightened([least - margin * (most - least), most + margin * (most - least)])
+    return replace(whole, limits=tuple(ends.clip(*whole.limits)))
+
+
+def _with_truth(marginal: _Marginal) -> Scale:
+    """Widen the axis to a true value that the posterior has missed."""
+    scale, truth = marginal.shown, marginal.truth
+    if scale.limits is None or truth is None or scale.limits[0] < truth < scale.limits[1]:
+        return scale
+    return scale.covering(truth).padded()
+
+
+def _centres(scale: Scale, n_bins: int) -> np.ndarray:
+    """Return the bins' centres, with the outer two moved to the limits so that no strip stays blank."""
+    points = scale.spaced(2 * n_bins + 1)
+    return np.concatenate([points[:1], points[3:-3:2], points[-1:]])
+
+
+def _density(ax: Axes, marginal: _Marginal) -> None:
+    x, density = (
+        _centres(marginal.shown, _BINS[1]),
+        smoothed_density([marginal.shown], [marginal.draws], _BINS[1]),
+    )
+    ax.fill_between(x, density, color=MAIN, alpha=0.5, linewidth=0)
+    whole, prior = marginal.whole, marginal.prior
+    if prior is None:
+        ax.plot(whole.spaced(2), np.full(2, 1 / np.ptp(whole.straightened(whole.limits))), **_PRIOR)
+    elif len(prior) >= _FEWEST_PRIOR_DRAWS:
+        own = _zoomed(whole, prior)
+        ax.plot(_centres(own, _BINS[1]), smoothed_density([own], [prior], _BINS[1]), **_PRIOR)
+
+
+def _bars(ax: Axes, marginal: _Marginal) -> None:
+    edges = bin_edges(marginal.shown, 0)
+    codes = np.arange(len(edges) - 1)
+    ax.bar(codes, np.histogram(marginal.draws, edges, density=True)[0], color=MAIN, alpha=0.5)
+    prior = codes if marginal.prior is None else marginal.prior
+    if len(prior):
+        ax.hlines(np.histogram(prior, edges, density=True)[0], edges[:-1], edges[1:], **_PRIOR)
+
+
+def _joint(ax: Axes, across: _Marginal, up: _Marginal) -> None:
+    scales, draws = [across.shown, up.shown], [across.draws, up.draws]
+    if any(len(scale.ticks) for scale in scales):
+        kept = evenly(len(across.draws), _MOST_DOTS)
+        x, y = (scales[at].jittered(draws[at][kept], at) for at in (0, 1))
+        ax.scatter(x, y, s=3, color=MAIN, alpha=0.3, linewidths=0)
+    else:
+        density = smoothed_density(scales, draws, _BINS[2])
+        ordered = np.sort(density, axis=None)[::-1]
+        levels = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _MASSES)]
+        x, y = (_centres(scale, _BINS[2]) for scale in scales)
+        for level, alpha in zip(levels, (0.3, 0.6), strict=True):
+            ax.contourf(x, y, density.T, [level * (1 - 1e-9), np.inf], colors=[to_rgba(MAIN, alpha)])
+    if across.truth is not None and up.truth is not None:
+        ax.plot(across.truth, up.truth, "+", color=ACCENT, markersize=9, markeredgewidth=1.8)

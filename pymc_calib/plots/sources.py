@@ -1,0 +1,55 @@
+"""Reading what a plot is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.analysis.emulator import Emulator
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import listed
+from pymc_calib.data.names import find_distinct_names
+from pymc_calib.models.fit import Fit, read_fit
+
+type Names = str | Sequence[str] | None
+
+
+def fit_of(result: Any, name: str | None, plot: str, valid: str = "a sampled result or an Emulator") -> Fit:
+    if not isinstance(result, xr.DataTree | Emulator):
+        raise TypeError(
+            f"plots.{plot} takes {valid}, not {type(result).__name__}. A sampled result is the whole DataTree "
+            "that sample returns, or that xarray.open_datatree reads back."
+        )
+    return read_fit(result, name)
+
+
+def calibration_of(result: Any, name: str | None, plot: str) -> Fit:
+    fit = fit_of(result, name, plot, "the sampled result of a calibration_model")
+    if fit.comparison is None:
+        raise ValueError(
+            f"plots.{plot} takes the result of a calibration_model, but this is an emulator with no observations. "
+            "plots.design, runs, basis and rho take either."
+        )
+    return fit
+
+
+def ensemble_of(source: Any, name: str | None, plot: str) -> tuple[Ensemble, Fit | None]:
+    if isinstance(source, Ensemble):
+        return source, None
+    fit = fit_of(source, name, plot, "an Ensemble, a sampled result or an Emulator")
+    return fit.ensemble, fit
+
+
+def chosen(names: Names, valid: Sequence[str], what: str) -> list[str]:
+    """Return ``names`` in their valid spelling; by default all."""
+    if names is None:
+        return list(valid)
+    positions = find_distinct_names([names] if isinstance(names, str) else names, valid, what)
+    if not len(positions):
+        raise ValueError(f"No {what} is chosen. Use some of {listed(valid, most=50)}.")
+    return [valid[position] for position in positions]
+
+
+def output_sizes(ensemble: Ensemble) -> np.ndarray:
+    return np.nanmax(np.abs(ensemble.outputs), axis=0)
