@@ -65,7 +65,7 @@ def SyntheticLikelihood(
     """
     check_choice("covariance", covariance, COVARIANCES)
     check_choice("density", density, DENSITIES)
-    data, statistics = _checked_data(simulator, observed, summary)
+    data, statistics = _checked_inputs(simulator, observed, summary)
     if n_simulations is None:
         n_simulations = 10 if covariance == "diagonal" else max(10, 3 * len(statistics))
         n_simulations *= 5 if density == "kde" else 1
@@ -76,7 +76,7 @@ def SyntheticLikelihood(
             f"statistics, which would be singular. Use about {3 * len(statistics)}, or "
             "covariance='shrunk' or 'diagonal'."
         )
-    estimator = DENSITIES[density](statistics, _checked_epsilon(epsilon, len(statistics)), covariance)
+    estimator = DENSITIES[density](statistics, checked_epsilon(epsilon, len(statistics)), covariance)
     return _observe(ABCTerm(name, simulator, summary, estimator, n_simulations), theta, data, dims)
 
 
@@ -117,8 +117,8 @@ def KernelLikelihood(
     """
     check_choice("kernel", kernel, KERNELS)
     check_count("n_simulations", n_simulations, least=1)
-    data, statistics = _checked_data(simulator, observed, summary)
-    tolerance = _checked_epsilon(epsilon, len(statistics))
+    data, statistics = _checked_inputs(simulator, observed, summary)
+    tolerance = checked_epsilon(epsilon, len(statistics))
     if not tolerance.all():
         raise ValueError("A kernel needs a positive epsilon. Raise it, or use SyntheticLikelihood.")
     estimator = KERNELS[kernel](statistics, tolerance)
@@ -140,24 +140,30 @@ def check_count(option: str, value: object, *, least: int) -> None:
         raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}.")
 
 
-def _checked_data(
+def _checked_inputs(
     simulator: Simulator, observed: ArrayLike, summary: Summary | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the raw data and their statistics."""
     if not (isinstance(simulator, Simulator) and simulator.stochastic):
         raise TypeError(
             "This likelihood needs pmc.Simulator(fn, shape=..., stochastic=True), where fn takes (theta, "
             "rng). Give a deterministic simulator an ordinary likelihood, such as pm.Normal."
         )
+    return checked_data(observed, simulator.shape, summary)
+
+
+def checked_data(
+    observed: ArrayLike, shape: tuple[int, ...], summary: Summary | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the raw data and their statistics."""
     if isinstance(observed, pt.TensorVariable):
         raise TypeError("observed must be an array of numbers, not pm.Data or another tensor.")
     data = np.ma.filled(np.ma.array(observed, dtype=float, copy=True), np.nan)
-    if np.squeeze(data).shape != tuple(length for length in simulator.shape if length != 1):
+    if np.squeeze(data).shape != tuple(length for length in shape if length != 1):
         raise ValueError(
-            f"observed has shape {data.shape}, but the simulator's output has shape {simulator.shape}. "
+            f"observed has shape {data.shape}, but the simulator's output has shape {shape}. "
             "Make them equal; with a summary function, both describe the raw data."
         )
-    data = data.reshape(simulator.shape)
+    data = data.reshape(shape)
     if not np.isfinite(data).all():
         raise ValueError(
             f"observed has NaN or infinite values at {np.flatnonzero(~np.isfinite(data))[:10].tolist()}. "
@@ -169,7 +175,7 @@ def _checked_data(
     return data, statistics
 
 
-def _checked_epsilon(epsilon: ArrayLike, n_statistics: int) -> np.ndarray:
+def checked_epsilon(epsilon: ArrayLike, n_statistics: int) -> np.ndarray:
     values = np.array(epsilon, dtype=float).ravel()
     if len(values) not in (1, n_statistics):
         raise ValueError(
@@ -180,10 +186,17 @@ def _checked_epsilon(epsilon: ArrayLike, n_statistics: int) -> np.ndarray:
     return np.broadcast_to(values, n_statistics).copy()
 
 
+def parts_of(theta: Any) -> list:
+    return list(theta) if isinstance(theta, list | tuple) else [theta]
+
+
+def flattened(theta: Any) -> pt.TensorVariable:
+    tensors = (pt.as_tensor(part, allow_xtensor_conversion=True) for part in parts_of(theta))
+    return pt.concatenate([tensor.astype("float64").ravel() for tensor in tensors])
+
+
 def _observe(
     term: ABCTerm, theta: Any, data: np.ndarray, dims: str | Sequence[str] | None
 ) -> pt.TensorVariable:
-    parts = theta if isinstance(theta, list | tuple) else [theta]
-    flat = pt.concatenate([pt.as_tensor_variable(part).astype("float64").ravel() for part in parts])
-    _, rv = SimulatedData(term)(flat, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
+    _, rv = SimulatedData(term)(flattened(theta), rng=pt.random.shared_rng(seed=None), return_next_rng=True)
     return pm.modelcontext(None).register_rv(rv, term.name, observed=data, dims=dims)

@@ -27,6 +27,25 @@ def summarise(output: np.ndarray, summary: Summary | None) -> np.ndarray:
     return np.asarray(output if summary is None else summary(output), dtype=float).ravel()
 
 
+def statistics_of(outputs: np.ndarray, summary: Summary | None, n_statistics: int) -> np.ndarray:
+    """Return a row of statistics for each output: all NaN if any is not finite."""
+    statistics = outputs.reshape(len(outputs), -1)
+    if summary is not None:
+        # An output that is all NaN has nothing to summarise, though a count would still give a number.
+        has_values = ~np.isnan(statistics).all(axis=1)
+        statistics = np.full((len(outputs), n_statistics), np.nan)
+        for row in np.flatnonzero(has_values):
+            summarised = summarise(outputs[row], summary)
+            if len(summarised) == n_statistics:
+                statistics[row] = summarised
+            elif not (summarised.size == 1 and np.isnan(summarised[0])):
+                raise ValueError(
+                    f"The summary gave {len(summarised)} statistics for one simulation, where {n_statistics} "
+                    "were expected. Make it return the same number for the observed data and for every run."
+                )
+    return np.where(np.isfinite(statistics).all(axis=1, keepdims=True), statistics, np.nan)
+
+
 @dataclass(frozen=True, eq=False)
 class ABCTerm:
     """A stochastic simulator, and the way its runs are compared with the data."""
@@ -43,23 +62,7 @@ class ABCTerm:
 
     def simulate(self, thetas: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Run one batch, and return a row of statistics for each run: all NaN where it failed."""
-        outputs = self.simulator.run(thetas, seeds)
-        if self.summary is None:
-            statistics = outputs.reshape(len(seeds), -1)
-        else:
-            statistics = np.array([self._statistics_of(output) for output in outputs])
-        return np.where(np.isfinite(statistics).all(axis=1, keepdims=True), statistics, np.nan)
-
-    def _statistics_of(self, output: np.ndarray) -> np.ndarray:
-        if np.isnan(output).all():  # There is nothing to summarise, though a count would still give a number.
-            return np.full(self.n_statistics, np.nan)
-        statistics = summarise(output, self.summary)
-        if len(statistics) != self.n_statistics:
-            raise ValueError(
-                f"The summary of {self.name!r} gave {len(statistics)} statistics for a simulation but "
-                f"{self.n_statistics} for the observed data. Make it return the same number every time."
-            )
-        return statistics
+        return statistics_of(self.simulator.run(thetas, seeds), self.summary, self.n_statistics)
 
 
 class SimulatedData(RandomVariable):

@@ -29,12 +29,19 @@ def tuning_findings(statistics: Mapping[str, Any]) -> list[str]:
 
 def closing_findings(statistics: Mapping[str, Any]) -> list[str]:
     """Return the warnings that need the whole run, from the totals of one chain or the draws of all."""
-    calls, failures = (
-        int(np.atleast_1d(statistics[name])[..., -1].sum()) for name in ("total_calls", "total_failures")
+    calls, failures, bounces = (
+        int(np.atleast_1d(statistics[f"total_{name}"])[..., -1].sum())
+        for name in ("calls", "failures", "bounces")
     )
-    if not failures:
-        return []
-    return [
-        f"{failures} of {calls} simulations failed, warm-up included. Each was dropped, and its estimate of "
-        "the likelihood multiplied by the share that succeeded."
-    ]
+    messages = []
+    if failures:
+        messages.append(
+            f"{failures} of {calls} simulations failed, warm-up included. Each was dropped, and its estimate "
+            "of the likelihood multiplied by the share that succeeded."
+        )
+    if bounces:
+        messages.append(
+            f"{bounces} moves diverged or left the posterior's support, and were undone. These dynamics have "
+            "no Metropolis test, so the draws may be far off. Reduce step_size, or use dynamics='hmc'."
+        )
+    return messages

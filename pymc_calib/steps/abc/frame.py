@@ -53,6 +53,12 @@ class Frame:
         """Turn a gradient in the position into one in ``u``."""
         return _apply(self.scale.T, gradient)
 
+    def companions(self, index: int, integer: np.ndarray) -> np.ndarray:
+        """Return how the continuous coordinates vary, on average, with one integer when the others are held."""
+        if self.scale.ndim == 1:
+            return np.zeros(len(integer))
+        return ~integer * (self.scale[:, integer] @ self.inverse[integer, index])
+
     def draw(self, n_draws: int, rng: np.random.Generator) -> np.ndarray:
         return self.centre + self.stretch(rng.standard_normal((n_draws, len(self.centre))))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_calib.models.abc_estimators import Estimator
 from pymc_calib.models.abc_term import draw_seeds
+from pymc_calib.steps.abc.chain import Chain
 from pymc_calib.steps.abc.scores import normal_scores
 from pymc_calib.steps.abc.target import Target
 
@@ -39,6 +40,22 @@ def mean_smoothness(correlations: np.ndarray) -> float:
     """Average over the statistics that have noise. Without any, nothing can be rough."""
     noisy = correlations[np.isfinite(correlations)]
     return float(noisy.mean()) if noisy.size else 1.0
+
+
+def typical_noise(chain: Chain) -> float:
+    """Return the sd of the whole log likelihood at the frame's centre or, if that is high, at the chain.
+
+    The centre of a curved posterior lies outside it, and the chain may be in a tail.
+    """
+    target, lowest = chain.target, math.inf
+    for position in (target.rounded(chain.frame.centre), chain.state.position):
+        if lowest > MOST_NOISE and (evaluation := target.evaluate(position)):
+            noises = []
+            for index, (term, theta) in enumerate(zip(target.terms, evaluation.thetas, strict=True)):
+                pool = target.simulate(index, theta, draw_seeds(chain.rng, max(100, 5 * term.n_simulations)))
+                noises.append(likelihood_noise(term.estimator, pool, term.n_simulations, chain.rng))
+            lowest = min(lowest, math.hypot(*noises))
+    return lowest
 
 
 def likelihood_noise(

@@ -34,7 +34,7 @@ def search(target: Target, start: np.ndarray, rng: np.random.Generator) -> tuple
     Each round moves the cloud to the posterior of a linear fit. What the fit misses counts as noise, so
     the cloud shrinks no faster than the fit deserves.
     """
-    frame = prior = _prior_frame(target, start)
+    frame = prior = prior_frame(target, start)
     candidates = np.empty((0, target.size))
     n_pairs = max(100, 10 * target.size, *(3 * term.n_statistics for term in target.terms))
     for _ in range(_MOST_ROUNDS):
@@ -58,7 +58,7 @@ def search(target: Target, start: np.ndarray, rng: np.random.Generator) -> tuple
     return frame, candidates
 
 
-def _prior_frame(target: Target, start: np.ndarray) -> Frame:
+def prior_frame(target: Target, start: np.ndarray) -> Frame:
     """Match the prior's quantiles, as its moments may not exist. Where it gave no draws, use the start."""
     centre, root = start.copy(), np.diag(np.maximum(1.0, np.abs(start) / 2))
     if target.prior_draws:

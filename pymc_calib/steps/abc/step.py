@@ -14,11 +14,10 @@ from pymc.util import get_value_vars_from_user_vars
 from rich.progress import TextColumn
 from rich.table import Column
 
-from pymc_calib.models.abc_term import draw_seeds
 from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
 from pymc_calib.steps.abc.findings import closing_findings, tuning_findings
 from pymc_calib.steps.abc.frame import Frame
-from pymc_calib.steps.abc.probes import likelihood_noise
+from pymc_calib.steps.abc.probes import typical_noise
 from pymc_calib.steps.abc.search import search
 from pymc_calib.steps.abc.seeds import check_repeatable
 from pymc_calib.steps.abc.target import Point, State, Target
@@ -47,6 +46,7 @@ class ABCStep(ChainStep):
         "failures": (np.int64, []),
         "total_calls": (np.int64, []),
         "total_failures": (np.int64, []),
+        "total_bounces": (np.int64, []),
         "log_likelihood_estimate": (np.float64, []),
         "log_likelihood_sd": (np.float64, []),
         "smoothness": (np.float64, []),
@@ -156,17 +156,8 @@ class ABCStep(ChainStep):
         if iteration < fits[-1] and iteration % math.ceil(self.n_tune / _MOST_DRAWS_KEPT) == 0:
             self.memory["window"].append(chain.state.position)
         if iteration == fits[-1]:
-            self.memory["noise"] = self._noise(chain)
+            self.memory["noise"] = typical_noise(chain)
         return iteration == fits[-1]
-
-    def _noise(self, chain: Chain) -> float:
-        central = self._target.evaluate(self._target.rounded(chain.frame.centre)) or chain.state
-        noises = []
-        for index, term in enumerate(self._target.terms):
-            seeds = draw_seeds(self.rng, max(100, 5 * term.n_simulations))
-            pool = self._target.simulate(index, central.thetas[index], seeds)
-            noises.append(likelihood_noise(term.estimator, pool, term.n_simulations, self.rng))
-        return math.hypot(*noises)
 
     def _statistics(self, chain: Chain) -> Record:
         return {
@@ -176,6 +167,7 @@ class ABCStep(ChainStep):
             "failures": self._target.failures,
             "total_calls": self.memory["calls"],
             "total_failures": self.memory["failures"],
+            "total_bounces": chain.learned.get("total_bounces", 0),
             "log_likelihood_estimate": sum(chain.state.log_likelihoods),
             "log_likelihood_sd": self.memory["noise"],
             "smoothness": chain.learned.get("smoothness", math.nan),

@@ -31,7 +31,7 @@ class Uncorrected(Transition):
     def prepare(self, chain: Chain, draws: np.ndarray) -> None:
         if not chain.learned:
             motion = self.dynamics.start(int(np.sum(~chain.target.integer)), chain.rng)
-            chain.learned.update(motion=motion, n_moves=0, bounces=0)
+            chain.learned.update(motion=motion, n_moves=0, bounces=0, total_bounces=0)
 
     def advance(self, chain: Chain) -> None:
         learned, before = chain.learned, chain.state
@@ -63,6 +63,7 @@ class Uncorrected(Transition):
         learned = chain.learned
         learned["motion"]["momentum"] = -learned["motion"]["momentum"]
         learned["bounces"] += 1
+        learned["total_bounces"] += not chain.is_tuning
         if learned["bounces"] >= _MOST_BOUNCES_IN_A_ROW:
             raise SamplingError(
                 f"The dynamics diverged: {_MOST_BOUNCES_IN_A_ROW} moves in a row ended where the posterior is "

@@ -86,12 +86,14 @@ def leap(chain: Chain, *, sticky: bool) -> float:
 
 
 def sweep_integers(chain: Chain, *, sticky: bool) -> None:
-    """Try a jump of at least one in each integer."""
-    for index in np.flatnonzero(chain.target.integer):
-        jump = chain.rng.normal(0, max(chain.frame.sd[index], 0.5))
-        position = chain.state.position.copy()
-        position[index] += math.copysign(math.ceil(abs(jump)), jump)
-        chain.consider(position, sticky=sticky)
+    """Try a jump of at least one in each integer. Half of the jumps take the correlated variables along."""
+    integer = chain.target.integer
+    for index in np.flatnonzero(integer):
+        direction = chain.frame.companions(index, integer) * (chain.rng.random() < 0.5)
+        direction[index] = 1
+        jump = chain.rng.normal(0, max(1.5 * chain.frame.sd[index], 0.5))
+        whole_jump = math.copysign(math.ceil(abs(jump)), jump)
+        chain.consider(chain.state.position + whole_jump * direction, sticky=sticky)
 
 
 def _simulate_again(chain: Chain) -> None:
