@@ -1,12 +1,14 @@
 """What the analyses that explore the inputs have in common."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from pymc_calib.data.names import safe_names
+from pymc_calib.gp.block import Component
 
 
 def checked_count(name: str, value: Any, *, least: int = 1) -> int:
@@ -25,6 +27,15 @@ def even_points(n_points: int, n_columns: int, rng: np.random.Generator) -> np.n
 def with_codes(cube: np.ndarray, n_categories: np.ndarray) -> np.ndarray:
     """Turn the categorical columns of points in [0, 1) into codes, each as likely as the others."""
     return np.where(n_categories > 0, np.floor(cube * n_categories), cube)
+
+
+def with_more_runs(component: Component, points: np.ndarray, weights: np.ndarray, noise: float) -> Component:
+    return replace(
+        component,
+        points=np.vstack([component.points, points]),
+        weights=np.append(component.weights, weights),
+        noise=np.append(component.noise, np.full(len(points), noise)),
+    )
 
 
 def apart_from(coords: Mapping[str, Any], taken: Iterable[str]) -> dict[str, Any]:

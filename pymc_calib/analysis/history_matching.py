@@ -119,7 +119,7 @@ def history_match(
 
 def _comparison(fit: Fit, observations: Observations | None) -> Comparison:
     if observations is not None:
-        discrepancy = fit.comparison and fit.comparison.discrepancy
+        discrepancy = fit.comparison.discrepancy if fit.comparison else None
         return Comparison(fit.emulation, observations, align(observations, fit.ensemble), discrepancy, True)
     if fit.comparison is None:
         raise ValueError(

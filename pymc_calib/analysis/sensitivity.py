@@ -1,16 +1,15 @@
 """Which inputs matter: Sobol indices and main effects of the emulated simulator."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes
+from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes, with_more_runs
 from pymc_calib.analysis.labelling import Outputs
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.gp.blas import one_blas_thread
-from pymc_calib.gp.block import NUGGET, Block
+from pymc_calib.gp.block import RESIDUAL, Block
 from pymc_calib.gp.draws import covariance_root
 from pymc_calib.gp.neighbours import shuffled_runs
 from pymc_calib.models.emulation import MOST_EXACT_RUNS, Emulation
@@ -131,18 +130,10 @@ class _PossibleSimulator:
         for component, row in zip(emulation.runs.components, hyper, strict=True):
             if emulation.n_neighbours is not None:
                 component = component.take(shuffled_runs(component)[:MOST_EXACT_RUNS])
-            block = Block(component, row)
-            (mean,), (covariance,) = block.conditional(points[None])
-            extended = replace(
-                component,
-                points=np.vstack([component.points, points]),
-                weights=np.append(component.weights, np.zeros(len(points))),
-                noise=np.append(component.noise, np.zeros(len(points))),
-            )
-            own_variance = extended.diagonal(row)[-1] - row[NUGGET]
+            (mean,), (covariance,) = Block(component, row).conditional(points[None])
             drawn = mean + covariance_root(covariance) @ rng.standard_normal(len(points))
-            extended.weights[-len(points) :] = rng.normal(drawn, np.sqrt(own_variance))
-            self._blocks.append(Block(extended, row))
+            drawn = rng.normal(drawn, np.sqrt(row[RESIDUAL] * component.residual_share))
+            self._blocks.append(Block(with_more_runs(component, points, drawn, 0.0), row))
 
     def __call__(self, unit: np.ndarray) -> np.ndarray:
         """Return the weights (..., components) at points (..., inputs)."""

@@ -24,6 +24,7 @@ class EnsembleWithFailures(Ensemble):
     """An ensemble that lists, in the table ``failures``, the runs that it lacks."""
 
     failures: pd.DataFrame | None = None  # An ensemble derived by `take` or `join` has no such list.
+    interrupted = False
 
 
 def run_ensemble(
@@ -115,7 +116,7 @@ def run_ensemble(
         pd.DataFrame(batch.outputs[done], rows),
         sd=None if sd is None else pd.DataFrame(sd, rows),
     )
-    ensemble._set(failures=batch.failures)
+    ensemble._set(failures=batch.failures, interrupted=batch.interrupted)
     return ensemble
 
 

@@ -2,7 +2,7 @@
 
 from pymc_calib.storage.records import Record
 
-VERSIONS = {"result": 1, "checkpoint": 1, "ensemble runs": 1}
+VERSIONS = {"result": 1, "checkpoint": 1, "ensemble runs": 1, "sequential design": 1}
 
 
 def stamp(kind: str) -> Record:

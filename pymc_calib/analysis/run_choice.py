@@ -1,0 +1,178 @@
+"""Choosing the simulator's next runs."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from scipy.linalg.blas import dger
+
+from pymc_calib.analysis.exploration import checked_count, even_points, with_codes, with_more_runs
+from pymc_calib.data.messages import counted, listed
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.gp.block import NUGGET, Component
+from pymc_calib.gp.neighbours import make_block
+from pymc_calib.models.fit import Fit, read_fit
+
+_PLACES = ("posterior", "everywhere")
+_HYPER_DRAWS = 64
+_TARGETS, _CANDIDATES, _RUNS_PER_PASS = 512, 1024, 128
+# A nearest-neighbour emulator factors the runs near all the points at once, so it takes fewer.
+_NEIGHBOUR_CANDIDATES, _NEIGHBOUR_RUNS_PER_PASS = 160, 20
+_JITTER = 0.7
+
+
+def next_runs(
+    idata: Any,
+    n_runs: int,
+    *,
+    where: Literal["posterior", "everywhere"] | None = None,
+    pending: Any = None,
+    random_seed: Any = None,
+    name: str | None = None,
+) -> pd.DataFrame:
+    """Propose the batch of runs that most lowers the emulator's mean variance.
+
+    Each run is the best of about a thousand candidates, given those before it. So the batch spreads out, and its
+    first rows are the best smaller batch that it knows. The hyperparameters are held at their median.
+
+    Parameters
+    ----------
+    idata : DataTree or Emulator
+        The result of an emulator or calibration model.
+    n_runs
+        The number of runs to propose.
+    where : {"posterior", "everywhere"}, optional
+        Where the variance counts. "posterior", the default for a calibration, takes the posterior's draws at the
+        observed controls, and weighs the outputs by the observations' precision. "everywhere" takes the bounds.
+    pending : DataFrame, dict or array, optional
+        Runs to count as made: those still in a queue, or those that failed and should not be tried again.
+    random_seed
+        Fixes the candidates.
+    name
+        Which ensemble, if the model had several.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each run, within the bounds, with the design's columns and units, as :func:`run_ensemble` takes it.
+    """
+    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    n_runs, space, emulation = checked_count("n_runs", n_runs), fit.ensemble.inputs, fit.emulation
+    if where is None:
+        where = "everywhere" if fit.comparison is None else "posterior"
+    if not isinstance(where, str) or where not in _PLACES:
+        raise ValueError(f"Unknown where: {where!r}. Use one of {listed(_PLACES)}.")
+    importance = _importance(fit) if where == "posterior" else emulation.basis.squared_norms
+    hyper = np.median(fit.hyper_draws(_HYPER_DRAWS), axis=0)
+    planned = (
+        np.empty((0, len(space.names))) if pending is None or not len(pending) else space.to_unit(pending)
+    )
+    total = len(planned) + n_runs
+    with one_blas_thread():
+        while len(planned) < total:
+            targets, candidates = _points(fit, where, rng)
+            candidates = _unseen(candidates, np.vstack([fit.ensemble.unit_design, planned]))
+            if len(candidates) == 0:
+                raise ValueError(
+                    f"Only {counted(n_runs - total + len(planned), 'new run')} can be found, since the other "
+                    "combinations of the categories have been run. Lower n_runs."
+                )
+            per_pass = _RUNS_PER_PASS if emulation.n_neighbours is None else _NEIGHBOUR_RUNS_PER_PASS
+            count = min(total - len(planned), len(candidates), per_pass)
+            made, points = (
+                emulation.kernel.features(own) for own in (planned, np.vstack([targets, candidates]))
+            )
+            variances = [
+                _Variance(component, row, emulation.n_neighbours, made, points, len(targets))
+                for component, row in zip(emulation.runs.components, hyper, strict=True)
+            ]
+            planned = np.vstack([planned, candidates[_greedy(variances, importance, count)]])
+    return space.from_unit(planned[-n_runs:])
+
+
+def _importance(fit: Fit) -> np.ndarray:
+    """Return how much a unit of variance in each component's weight adds to the observations' χ²."""
+    data = fit.calibration.measurements
+    variance = data.errors**2 if data.errors.ndim == 1 else data.errors.diagonal()
+    precision = np.median(fit.multipliers, axis=(0, 1))[data.group] / variance
+    return precision @ data.basis[:, : fit.emulation.vectors.shape[1]] ** 2
+
+
+def _points(fit: Fit, where: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return the targets at which the variance is averaged, and the candidates, in the unit cube."""
+    n_categories = fit.emulation.kernel.n_categories
+    top = np.where(n_categories > 0, n_categories - 1, 1)
+
+    def everywhere(count: int) -> np.ndarray:
+        return with_codes(even_points(count, len(n_categories), rng), n_categories)
+
+    def posterior(count: int) -> np.ndarray:
+        draws = fit.unit_points.reshape(-1, len(n_categories))
+        return draws[rng.choice(len(draws), count, replace=count > len(draws))]
+
+    def wider(count: int) -> np.ndarray:
+        """Runs just beyond the posterior pin the emulator's slopes within it."""
+        draws = fit.unit_points.reshape(-1, *fit.unit_points.shape[2:])
+        base, first, second = draws[
+            rng.integers(len(draws), size=(3, count)), rng.integers(draws.shape[1], size=count)
+        ]
+        return base + _JITTER * (first - second) * (n_categories == 0)
+
+    draw = everywhere if where == "everywhere" else posterior
+    if fit.emulation.n_neighbours is not None:
+        # So few targets cannot cover the space, and each candidate stands for its own surroundings instead.
+        targets = draw(_NEIGHBOUR_CANDIDATES)
+        return targets, np.vstack([targets.clip(0, top), everywhere(_NEIGHBOUR_RUNS_PER_PASS)])
+    if where == "everywhere":
+        return everywhere(_TARGETS), everywhere(_CANDIDATES)
+    parts = posterior(_CANDIDATES // 4), wider(_CANDIDATES // 2), everywhere(_CANDIDATES // 4)
+    return posterior(_TARGETS), np.vstack(parts).clip(0, top)
+
+
+def _unseen(candidates: np.ndarray, made: np.ndarray) -> np.ndarray:
+    return candidates[
+        ~pd.DataFrame(np.vstack([made, candidates]).round(12)).duplicated().to_numpy()[len(made) :]
+    ]
+
+
+class _Variance:
+    """One component's covariance at the targets and the candidates, as runs are added. It needs no outputs."""
+
+    def __init__(
+        self,
+        component: Component,
+        hyper: np.ndarray,
+        n_neighbours: int | None,
+        planned: np.ndarray,
+        points: np.ndarray,
+        n_targets: int,
+    ) -> None:
+        noise = float(np.median(component.noise))
+        component = with_more_runs(component, planned, np.zeros(len(planned)), noise)
+        covariance = make_block(component, hyper, n_neighbours).conditional(points[None])[1][0]
+        covariance.reshape(-1)[:: len(covariance) + 1] -= hyper[NUGGET]
+        self._covariance, self._n_targets = np.ascontiguousarray(covariance[:, n_targets:]), n_targets
+        self._own_variance = np.median(component.diagonal(hyper))
+
+    def _run_variances(self) -> np.ndarray:
+        return self._covariance[self._n_targets :].diagonal().clip(min=0) + self._own_variance
+
+    def gains(self) -> np.ndarray:
+        """Return how much a run at each candidate would lower the targets' summed variance."""
+        cross = self._covariance[: self._n_targets]
+        return np.einsum("tc,tc->c", cross, cross) / self._run_variances()
+
+    def add(self, candidate: int) -> None:
+        column = self._covariance[:, candidate] / np.sqrt(self._run_variances()[candidate])
+        dger(-1.0, column[self._n_targets :], column, a=self._covariance.T, overwrite_a=1)
+
+
+def _greedy(variances: list[_Variance], importance: np.ndarray, count: int) -> list[int]:
+    chosen: list[int] = []
+    for _ in range(count):
+        gains = importance @ np.array([variance.gains() for variance in variances])
+        gains[chosen] = -np.inf
+        chosen.append(int(gains.argmax()))
+        for variance in variances:
+            variance.add(chosen[-1])
+    return chosen

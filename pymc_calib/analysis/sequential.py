@@ -1,0 +1,189 @@
+"""Calibration that chooses its own runs: run, fit and propose, up to a budget."""
+
+import inspect
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_calib.analysis.exploration import checked_count
+from pymc_calib.analysis.run_choice import next_runs
+from pymc_calib.analysis.sequential_plan import Plan
+from pymc_calib.data.design import input_space, read_design
+from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import listed
+from pymc_calib.data.names import find_distinct_names
+from pymc_calib.data.observations import Observations
+from pymc_calib.models.builders import calibration_model
+from pymc_calib.models.fit import read_fit
+from pymc_calib.sampling.arguments import check_arguments, seed_from
+from pymc_calib.sampling.sample import sample
+from pymc_calib.simulators.batches import AnySimulator
+from pymc_calib.simulators.designs import latin_hypercube
+from pymc_calib.simulators.runner import run_ensemble
+from pymc_calib.storage.folders import claim_folder
+
+_ROUNDS = 5
+_FEWEST_FIRST_RUNS = 4
+# Choosing runs needs only a rough posterior.
+_INTERIM_DRAWS = 200
+
+
+def calibrate_sequentially(
+    simulator: AnySimulator,
+    observations: Observations,
+    *,
+    bounds: Any,
+    n_runs: int,
+    design: Any = None,
+    batch_size: int | None = None,
+    index: Any = None,
+    model: Callable[[Ensemble, Observations], pm.Model] = calibration_model,
+    run_options: Mapping[str, Any] | None = None,
+    sample_options: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
+    random_seed: int | np.random.Generator | None = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Run a first design, and then add batches of runs where the posterior lies, until the budget is spent.
+
+    Parameters
+    ----------
+    simulator, bounds, index, executor
+        As in :func:`run_ensemble`. The bounds cover the controls too.
+    observations
+        The measurements.
+    n_runs
+        The budget: the rows of the whole design, with the first ones and any that fail.
+    design
+        The first runs. By default a Latin hypercube of a third of the budget.
+    batch_size
+        The runs of each later round. By default a fifth of the rest.
+    model
+        A function from the ensemble and the observations to a model, such as
+        ``functools.partial(calibration_model, discrepancy=...)``.
+    run_options, sample_options
+        Further arguments of :func:`run_ensemble` and :func:`sample`. ``draws`` and ``checkpoint`` apply to the
+        last fit alone.
+    checkpoint
+        A folder for the design and the runs. The same call goes on from them, and a larger ``n_runs`` adds rounds.
+    random_seed
+        Fixes the design, the runs and the draws. The default is the checkpoint's.
+    progressbar
+        Whether to show progress on stderr.
+
+    Returns
+    -------
+    xarray.DataTree
+        The result of sampling the model of all the runs, which are ``Emulator(idata).ensemble``. Its group
+        ``rounds`` has ``n_runs`` (round,) and each numeric parameter's ``quantiles`` (round, quantile, input), to
+        show whether the posterior has settled.
+
+    Notes
+    -----
+    An error or Ctrl-C is raised with the latest ensemble as its attribute ``ensemble``.
+    """
+    n_runs = checked_count("n_runs", n_runs, least=2)
+    batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
+    if not callable(model):
+        raise TypeError("model must be a function from an ensemble and observations to a model, not a model.")
+    if not isinstance(observations, Observations):
+        raise TypeError(f"Expected Observations after the simulator, not a {type(observations).__name__}.")
+    set_here = {"bounds": bounds, "index": index, "executor": executor, "progressbar": progressbar}
+    running = _checked_options(run_options, "run_options", run_ensemble, [*set_here, "checkpoint"])
+    sampling = _checked_options(sample_options, "sample_options", sample, ["progressbar"])
+    check_arguments(**{key: sampling[key] for key in ("draws", "tune", "chains", "cores", "executor")})
+    with _folder(checkpoint) as folder:
+        plan = Plan.load(folder, random_seed) or _first_plan(design, bounds, n_runs, running, random_seed)
+        find_distinct_names(observations.controls.columns, plan.space.names, "input in controls")
+        plan.check(None if design is None else read_design(design, bounds, running["categorical"]), n_runs)
+        batch_size = batch_size or -(-(n_runs - plan.sizes[0]) // _ROUNDS)
+        run = partial(run_ensemble, simulator, **running | set_here, checkpoint=folder / "runs")
+        fit = partial(sample, **sampling, progressbar=progressbar)
+        return _loop(plan, folder, n_runs, batch_size, run, lambda runs: model(runs, observations), fit)
+
+
+def _loop(
+    plan: Plan, folder: Path, n_runs: int, batch_size: int, run: partial, build: Callable, fit: Callable
+) -> xr.DataTree:
+    ensemble: Any = None
+    failed = pd.Index([])
+    try:
+        while True:
+            plan.save(folder)
+            design = plan.design
+            ensemble = run(design.drop(failed), random_seed=plan.seed)
+            if ensemble.interrupted:
+                raise KeyboardInterrupt
+            # A row with no stored run is left out from now on, or each round would wait for it to fail again.
+            counts = ensemble.failures.index.value_counts()
+            failed = failed.union(counts.index[counts == run.keywords["replicates"]])
+            rng = np.random.default_rng([plan.seed, len(design)])
+            if len(design) == n_runs:
+                idata = fit(build(ensemble), random_seed=rng)
+                idata["rounds"] = plan.rounds(read_fit(idata))
+                return idata
+            idata = _rough_fit(fit, build(ensemble), rng)
+            count = min(batch_size, n_runs - len(design))
+            batch = next_runs(idata, count, pending=design.loc[failed], random_seed=rng)
+            plan.extend(batch, read_fit(idata))
+    except BaseException as error:
+        if ensemble is not None:
+            vars(error)["ensemble"] = ensemble
+            error.add_note("The latest ensemble is this exception's attribute `ensemble`.")
+        raise
+
+
+def _rough_fit(fit: Callable, model: pm.Model, rng: np.random.Generator) -> xr.DataTree:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        idata = fit(model, draws=_INTERIM_DRAWS, checkpoint=None, random_seed=rng)
+    if idata["posterior"].sizes["draw"] < _INTERIM_DRAWS:
+        raise KeyboardInterrupt
+    return idata
+
+
+def _checked_options(
+    given: Mapping[str, Any] | None, what: str, function: Callable, set_here: list[str]
+) -> dict:
+    """Return the function's options, so that a mistake in them is found before any run is made."""
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and name not in [*set_here, "random_seed"]
+    }
+    if unknown := [name for name in given or {} if name not in defaults]:
+        raise ValueError(f"{what} cannot hold {listed(unknown)}. Use any of {listed(defaults, most=20)}.")
+    return defaults | dict(given or {})
+
+
+@contextmanager
+def _folder(checkpoint: str | os.PathLike[str] | None) -> Iterator[Path]:
+    """Each round runs the whole design, so its runs are stored even without a checkpoint."""
+    with ExitStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory()) if checkpoint is None else checkpoint
+        yield stack.enter_context(claim_folder(path, "sequential design"))
+
+
+def _first_plan(design: Any, bounds: Any, n_runs: int, running: dict, random_seed: Any) -> Plan:
+    seed = seed_from(random_seed)
+    if design is None:
+        if running["categorical"]:
+            raise ValueError(
+                "With categorical inputs, give the first runs as design=, with every category in them."
+            )
+        count = min(max(n_runs // 3, _FEWEST_FIRST_RUNS), n_runs)
+        design = latin_hypercube(bounds, count, log_inputs=running["log_inputs"], random_seed=seed)
+    table = read_design(design, bounds, running["categorical"])
+    space = input_space(table.dropna(), bounds, running["log_inputs"])
+    return Plan(seed, space, space.to_values(table), [len(table)], [])
