@@ -64,8 +64,10 @@ class Outputs:
         self.center, self.scale, self.vectors, self.discarded = parts
         self.discarded_variance = np.vecdot(self.discarded, self.discarded)
 
-    def coords(self) -> dict[str, tuple[str, np.ndarray]]:
-        return {name: ("output", values) for name, values in self.index.coords().items()}
+    def coords(self) -> dict[str, tuple]:
+        """Return the index as coordinates, each with its original name as ``long_name``."""
+        columns = zip(self.index.coords().items(), self.index.to_record()["names"], strict=True)
+        return {name: ("output", values, {"long_name": original}) for (name, values), original in columns}
 
     def in_units(self, deviations: np.ndarray) -> np.ndarray:
         """Return the outputs, given their differences from ``center``."""
