@@ -14,9 +14,16 @@ from pymc_calib.gp.kernel import Kernel
 # A row of hyperparameters is beta for each input, then 1/λ_w, 1/λ_s and 1/λ_η.
 VARIANCE, NUGGET, RESIDUAL = -3, -2, -1
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# This share of the variance is added to the nugget. Without it, a polynomial simulator drives the variance up and
+# β down until rounding error rules the density, and a chain sticks there.
+JITTER = 1e-12
 
 _NUMBERS_PER_CHUNK = 32_768
 _FEWEST_POINTS_PER_CHUNK = 128
+
+
+def nugget_of(hyper: np.ndarray) -> float:
+    return hyper[NUGGET] + JITTER * hyper[VARIANCE]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +45,13 @@ class Component:
 
     def diagonal(self, hyper: np.ndarray) -> np.ndarray:
         """Return the variance that each run has on its own."""
-        return self.noise + (hyper[NUGGET] + hyper[RESIDUAL] * self.residual_share)
+        return self.noise + (nugget_of(hyper) + hyper[RESIDUAL] * self.residual_share)
 
     def hyper_gradient(self, by_kernel: np.ndarray, by_diagonal: float) -> np.ndarray:
         """Extend a gradient in (beta, variance) to a whole row of hyperparameters."""
-        return np.append(by_kernel, [by_diagonal, by_diagonal * self.residual_share])
+        gradient = np.append(by_kernel, [by_diagonal, by_diagonal * self.residual_share])
+        gradient[VARIANCE] += JITTER * by_diagonal
+        return gradient
 
 
 class Block:
@@ -78,7 +87,7 @@ class Block:
     def conditional(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean (sets, n) and covariance (sets, n, n) at each set of ``points`` (sets, n, features)."""
         cross = self._whitened_cross(points.reshape(-1, points.shape[-1])).reshape(*points.shape[:2], -1)
-        covariance = self._kernel.within(*self._shape, self.hyper[NUGGET], points)
+        covariance = self._kernel.within(*self._shape, nugget_of(self.hyper), points)
         covariance -= cross @ cross.transpose(0, 2, 1)
         return cross @ self._whitened, covariance
 
@@ -98,7 +107,7 @@ class Block:
                 cross = dtrmm(1.0, inverse, cross.T, lower=1, overwrite_b=1).T
             explained[chunk] = np.vecdot(cross, cross)
         variance = self._kernel.diagonal(self.hyper[VARIANCE], points) - explained
-        return mean, variance.clip(min=0) + self.hyper[NUGGET]
+        return mean, variance.clip(min=0) + nugget_of(self.hyper)
 
     def mean(self, points: np.ndarray) -> np.ndarray:
         """Return the mean alone, which is far cheaper than :meth:`marginal` for many runs."""
@@ -146,7 +155,7 @@ class Block:
             half = solved.T @ (spread - by_mean[:, None] * self.coefficients)
             gradient = self._pull_back_runs(self._twice_own_adjoint() + half + half.T)
             gradient[:NUGGET] += by_cross + by_within
-            gradient[NUGGET] += by_covariance.trace()
+            gradient[VARIANCE:RESIDUAL] += np.array([JITTER, 1.0]) * by_covariance.trace()
         return by_points + by_own[0], gradient
 
     def _cross(self, points: np.ndarray) -> np.ndarray:

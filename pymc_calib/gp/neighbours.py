@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
-from pymc_calib.gp.block import LOG_ROOT_TWO_PI, NUGGET, VARIANCE, Block, Component
+from pymc_calib.gp.block import LOG_ROOT_TWO_PI, VARIANCE, Block, Component, nugget_of
 
 # The likelihood pools a term for every run, so each needs far fewer neighbours than a prediction does.
 _MOST_NEIGHBOURS_IN_LIKELIHOOD = 30
@@ -121,7 +121,7 @@ class NeighbourBlock:
 
     def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, covariance = self.conditional(points[:, None])
-        return mean[:, 0], np.maximum(covariance[:, 0, 0], self.hyper[NUGGET])
+        return mean[:, 0], np.maximum(covariance[:, 0, 0], nugget_of(self.hyper))
 
     def mean(self, points: np.ndarray) -> np.ndarray:
         return self.marginal(points)[0]
@@ -134,7 +134,7 @@ class NeighbourBlock:
         for position, (row, others) in enumerate(zip(rows, nearest, strict=True)):
             block = Block(self.component.take(others[others != row]), self.hyper)
             moments[:, position] = np.ravel(block.marginal(self.component.points[[row]]))
-        own = self.component.diagonal(self.hyper)[rows] - self.hyper[NUGGET]
+        own = self.component.diagonal(self.hyper)[rows] - nugget_of(self.hyper)
         return moments[0], moments[1] + own
 
 

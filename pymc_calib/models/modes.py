@@ -19,7 +19,7 @@ from pymc_calib.models.priors import CorrelationPrior, GammaPrior, Priors
 EMULATOR_PRIORS = ("correlation", "weight_precision", "nugget_precision", "residual_precision")
 
 # The search stays within these logarithms of β, and of a precision.
-_BETA_RANGE, _PRECISION_RANGE = (-15.0, 7.0), (-12.0, 40.0)
+_BETA_RANGE, _PRECISION_RANGE = (-20.0, 7.0), (-20.0, 40.0)
 _LOG_OF_ZERO = -200.0
 
 

@@ -86,7 +86,7 @@ def test_impossible_hyperparameters_have_no_density(spoilt):
 
 
 def test_a_block_that_cannot_be_factored_has_no_density():
-    case = make_case(n_runs=40)
+    case = make_case(n_runs=40, mean="linear")
     hyper = case.random_hyper(np.random.default_rng(5))
-    hyper |= {"beta": 1e-9 * hyper["beta"], "nugget": np.full(3, 1e300), "residual": 1e300}
+    hyper |= {"weight": np.full(3, 1e30), "nugget": np.full(3, 1e30), "residual": 1e30}
     assert case.likelihood().value_and_gradient(case.packed(hyper, [0.5, 0.5]))[0] == -np.inf

@@ -64,7 +64,9 @@ class BlockMoves:
             proposed = math.sqrt(1 - step**2) * whitened + step * spread * noise
             new_spread = np.sqrt(_DEGREES + proposed**2)
             new = end.moved(self._coordinates, record["centre"] + self._root @ proposed)
-            log_ratio = new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
+            log_ratio = (
+                new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
+            )
             acceptance += chance(log_ratio) / count
             if accepts(log_ratio, rng):
                 end, whitened, spread = new, proposed, new_spread

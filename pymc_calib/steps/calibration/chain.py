@@ -31,7 +31,9 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
         mode, covariance = laplace_fit(state, coordinates, blocks, found.scales[coordinates])
         if (moved := state.moved(coordinates, mode)).logp > -math.inf:
             state = moved
-        n_moves = max(2, len(members) // 2) if len(blocks) == 1 else 0.4 * len(members)
+        n_moves = (
+            max(2, len(members) // 2) if len(blocks) == 1 else len(members) * (1 if len(blocks) <= 3 else 0.5)
+        )
         singles.append(block_moves.new_record(coordinates, mode, covariance, n_moves))
     for coordinate in np.flatnonzero(is_integer)[:, None]:
         singles.append(

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_calib.steps.calibration.adaptation import Phase, accepts, chance, recall, remember
+from pymc_calib.steps.calibration.adaptation import Phase, accepts, chance, remember
 from pymc_calib.steps.calibration.density import State
 from pymc_calib.storage.records import Record
 
@@ -12,15 +12,13 @@ _TARGET_ACCEPTANCE = 0.8
 _MOST_LEAPS = 48
 _DIVERGENCE = 1000.0
 _FIRST_STEP_HALVINGS = 40
+_EARLY_REFITS = (6, 12, 20)
 
 
 def new_record(coordinates: np.ndarray, scales: np.ndarray) -> Record:
-    return {
-        "coordinates": coordinates,
-        "root": np.diag(scales),
-        "step": None,
-        "history": np.empty((0, len(scales))),
-    }
+    """Each row of the history is a position, and then the gradient there."""
+    history = np.empty((0, 2 * len(scales)))
+    return {"coordinates": coordinates, "root": np.diag(scales), "step": None, "history": history}
 
 
 class GradientMoves:
@@ -35,16 +33,17 @@ class GradientMoves:
         if record["step"] is None:
             record["step"] = self._first_step(state, rng)
         step = record["step"] * rng.uniform(0.5, 1.2)
-        end, log_ratio = self._trajectory(
-            state, step, min(math.ceil(rng.uniform(1.0, 3.0) / step), _MOST_LEAPS), rng
-        )
+        n_leaps = min(math.ceil(rng.uniform(1.0, 2.6) / step), _MOST_LEAPS)
+        end, log_ratio = self._trajectory(state, step, n_leaps, rng)
         if accepts(log_ratio, rng):
             state = end
         if phase.rate:
-            record["step"] = min(
-                record["step"] * math.exp(1.5 * phase.rate * (chance(log_ratio) - _TARGET_ACCEPTANCE)), 1.5
-            )
-            remember(record, state.position[self._coordinates])
+            change = 1.5 * phase.rate * (chance(log_ratio) - _TARGET_ACCEPTANCE)
+            record["step"] = min(record["step"] * math.exp(change), 1.5)
+            values = state.position[self._coordinates]
+            remember(record, np.append(values, self._slope(state, values, step)[1]))
+            if len(record["history"]) in _EARLY_REFITS:
+                self.refit(state, rng)
         return state, chance(log_ratio)
 
     def _first_step(self, state: State, rng: np.random.Generator) -> float:
@@ -53,18 +52,21 @@ class GradientMoves:
             next((step for step in steps if self._trajectory(state, step, 3, rng)[1] > -0.5), steps[-1])
         )
 
+    def _slope(self, state: State, values: np.ndarray, step: float) -> tuple[float, np.ndarray]:
+        root = self.record["root"]
+        return state.slope(self._coordinates, values, 1e-4 * step * np.sqrt(np.vecdot(root, root)))
+
     def _trajectory(
         self, state: State, step: float, n_leaps: int, rng: np.random.Generator
     ) -> tuple[State, float]:
         root, values = self.record["root"], state.position[self._coordinates]
-        differences = 1e-4 * step * np.sqrt(np.vecdot(root, root))
         momentum = rng.standard_normal(len(values))
         energy = momentum @ momentum / 2 - state.logp
-        force = state.slope(self._coordinates, values, differences)[1] @ root
+        force = self._slope(state, values, step)[1] @ root
         for _ in range(n_leaps):
             momentum += step / 2 * force
-            values = values + step * root @ momentum
-            logp, slope = state.slope(self._coordinates, values, differences)
+            values = values + step * (root @ momentum)
+            logp, slope = self._slope(state, values, step)
             force = slope @ root
             momentum += step / 2 * force
             if not momentum @ momentum / 2 - logp - energy < _DIVERGENCE:
@@ -73,16 +75,23 @@ class GradientMoves:
         return end, energy + end.logp - momentum @ momentum / 2
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
-        history = recall(self.record)
-        history = history[len(history) // 3 :]
-        if len(history) < 5 or not np.ptp(history, axis=0).all():
+        """Whiten so that positions and gradients vary alike, which is exact for a normal however little it moved."""
+        history = self.record["history"]
+        values, slopes = np.hsplit(history[len(history) // 3 :], 2)
+        if len(values) < 3 or not np.ptp(values, axis=0).all():
             return
-        scales = history.std(axis=0)
-        levels, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(history, rowvar=False)))
-        # Correlations within the spread that chance gives (Marchenko and Pastur's) are ignored.
-        noise = math.sqrt(2 * len(scales) / len(history))
-        is_real = (levels > (1 + noise) ** 2) | (levels < max(1 - noise, 0) ** 2)
-        if not is_real.all():
-            levels[~is_real] = levels[~is_real].mean()
-        self.record["root"] = np.ascontiguousarray(scales[:, None] * axes * np.sqrt(levels.clip(min=1e-8)))
+        spread, steepness = values.std(axis=0), slopes.std(axis=0)
+        scales = np.where(steepness > 0, np.sqrt(spread / steepness), 2 * spread)
+        # Directions that the few draws have not seen are left to the scales.
+        ridge = min(1.0, (len(scales) / len(values)) ** 3) * np.eye(len(scales))
+        of_values, of_slopes = (
+            np.cov(own, rowvar=False) + ridge for own in (values / scales, slopes * scales)
+        )
+        middle = _power(_power(of_slopes, 0.5) @ of_values @ _power(of_slopes, 0.5), 0.25)
+        self.record["root"] = np.ascontiguousarray(scales[:, None] * _power(of_slopes, -0.5) @ middle)
         self.record["step"] = None
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    levels, axes = np.linalg.eigh(matrix)
+    return axes * levels.clip(min=1e-14 * levels[-1]) ** exponent @ axes.T

@@ -12,6 +12,7 @@ from pymc_calib.steps.calibration.population import mutate, temper
 from pymc_calib.storage.records import Record
 
 _TARGET_LOCAL_ACCEPTANCE = 0.2
+_LOCAL_SHARE_WHEN_EASY = 0.25
 _REMEMBERED_PER_ITERATION = 4
 # In estimated seconds: the most for one move of the population, and for one iteration's batch; and what a batch
 # may take in any case.
@@ -32,7 +33,7 @@ def start_joint_moves(
         partial(state.logp_many, coordinates), reference, state.position[coordinates], count, 2 + size, rng
     )
     fallback = 0.01 * reference.local_covariance().diagonal()
-    fewest = float(np.clip(_FREE_BUDGET / seconds_per_point, 3, 24))
+    fewest = float(np.clip(_FREE_BUDGET / seconds_per_point, 3, 16))
     record = {
         "coordinates": coordinates,
         "population": population,
@@ -40,7 +41,7 @@ def start_joint_moves(
         "mixture": fit_mixture(population, fallback, rng).to_record(),
         "history": np.empty((0, size)),
         "step": 0.5,
-        "batch": max(fewest, min(4.0 * size, _BATCH_BUDGET / seconds_per_point)),
+        "batch": max(fewest, min(3.0 * size, _BATCH_BUDGET / seconds_per_point)),
         "batch_range": [fewest, float(np.clip(_BATCH_BUDGET / seconds_per_point, 5, 400))],
         # The share of iterations that may fail to reach a fresh point.
         "patience": 0.03 if seconds_per_point < 1e-3 else 0.2,
@@ -71,10 +72,9 @@ class JointMoves:
     def move(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
         """Return the next state, and the share of the fresh proposals that were accepted."""
         record, mixture, count = self.record, self._mixture, round(self.record["batch"])
-        start, n_local = state.position[None, self._coordinates], 1 + count // 5
-        step = min(record["step"] * math.exp(rng.uniform(-1, 1)), 1.0)
-        local = mixture.perturb(np.repeat(mixture.perturb(start, step, rng), n_local, axis=0), step, rng)
-        points = np.vstack([start, local, mixture.draw(count, rng)])
+        start = state.position[None, self._coordinates]
+        local = self._local_proposals(start, 1 + count // 5, rng)
+        points, n_local = np.vstack([start, local, mixture.draw(count, rng)]), len(local)
         logp = np.append(state.logp, state.logp_many(self._coordinates, points[1:]))
         weights, visited = (logp - mixture.log_density(points)).tolist(), [0]
         for proposal, slack in enumerate(rng.exponential(size=len(points) - 1).tolist(), 1):
@@ -83,15 +83,25 @@ class JointMoves:
         if visited[-1] and (moved := state.moved(self._coordinates, points[visited[-1]])).logp > -math.inf:
             state = moved
         if phase.rate:
-            self._adapt(phase.rate, accepted[:n_local].mean(), is_stuck=not accepted[n_local:].any())
+            self._adapt(phase.rate, accepted[:n_local], is_stuck=not accepted[n_local:].any())
             remember(record, points[visited[:: -1 - count // _REMEMBERED_PER_ITERATION][::-1]])
         return state, accepted[n_local:].mean()
 
-    def _adapt(self, rate: float, local_acceptance: float, *, is_stuck: bool) -> None:
+    def _local_proposals(self, start: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         record = self.record
-        record["step"] = min(
-            record["step"] * math.exp(rate * (local_acceptance - _TARGET_LOCAL_ACCEPTANCE)), 0.7
+        if record["batch"] < 1.5 * record["batch_range"][0] and rng.random() > _LOCAL_SHARE_WHEN_EASY:
+            return start[:0]
+        step = min(record["step"] * math.exp(rng.uniform(-1, 1)), 1.0)
+        return self._mixture.perturb(
+            np.repeat(self._mixture.perturb(start, step, rng), count, axis=0), step, rng
         )
+
+    def _adapt(self, rate: float, local_accepted: np.ndarray, *, is_stuck: bool) -> None:
+        record = self.record
+        if len(local_accepted):
+            record["step"] = min(
+                record["step"] * math.exp(rate * (local_accepted.mean() - _TARGET_LOCAL_ACCEPTANCE)), 0.7
+            )
         batch = record["batch"] * math.exp(max(rate, 0.3) * (is_stuck - record["patience"]))
         record["batch"] = min(max(batch, record["batch_range"][0]), record["batch_range"][1])
         record["stuck"] += 0.05 * (is_stuck - record["stuck"])
