@@ -1,0 +1,95 @@
+"""One call that says whether a calibration can be trusted, and what limits it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.analysis.check_errors import check_errors
+from pymc_calib.analysis.check_parameters import check_parameters
+from pymc_calib.analysis.check_reach import check_reach
+from pymc_calib.analysis.check_report import CalibrationCheck, Finding
+from pymc_calib.analysis.pointwise import observation_coords, observation_scale, read_calibration
+from pymc_calib.analysis.pointwise_residuals import Residuals, residuals_by_chunk, stated_variances
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.fit import Fit
+from pymc_calib.sampling.convergence import convergence_findings
+
+_MOST_DRAWS = 250
+_LARGE_SHARE = 1 / 3
+
+
+def check(idata: xr.DataTree, *, name: str | None = None) -> CalibrationCheck:
+    """Check a calibration, and say what to try about each thing found.
+
+    Warnings put the posterior in doubt: chains that have not converged, observations that no parameters can
+    reach, residuals that contradict the stated errors, and parameters piled on a bound. Notes say what limits
+    it: parameters no narrower than their prior, or that trade off against the discrepancy, and an emulator that
+    adds much of the variance. A bias that the parameters can mimic leaves no trace, and cannot be found.
+
+    Parameters
+    ----------
+    idata
+        The result of a calibration model.
+    name
+        Which ensemble, if the model had several. Convergence is judged for the whole model.
+
+    Returns
+    -------
+    CalibrationCheck
+        Print it. ``ok`` is true if there is no warning, ``findings`` lists them, and ``parameters``, ``noise``,
+        ``observations`` and ``variance_share`` hold the numbers.
+    """
+    fit = read_calibration(idata, name)
+    step = math.ceil(math.prod(fit.shape) / _MOST_DRAWS)
+    thinned = replace(fit, posterior=fit.posterior.isel(draw=slice(0, None, step)))
+    with one_blas_thread():
+        residuals = Residuals._make(map(np.concatenate, zip(*residuals_by_chunk(thinned), strict=True)))
+        reachable, of_reach = check_reach(thinned)
+        noise, scores, of_errors = check_errors(thinned, residuals)
+        parameters, of_parameters = check_parameters(fit, thinned)
+    variances = _variances(thinned, residuals)
+    sources = {"source": ["noise", "emulator", "discrepancy"]}
+    share = xr.DataArray(
+        (variances / variances.sum(axis=0)).mean(axis=(1, 2)), sources, name="variance_share"
+    )
+    observations = xr.Dataset(
+        {
+            "observed": ("output", fit.calibration.aligned.values.copy()),
+            "residual": ("output", scores),
+            "reachable": ("output", reachable),
+            "variance": (("source", "output"), variances.mean(axis=1) * observation_scale(fit) ** 2),
+        }
+    )
+    # A column of the index may be called "source", say.
+    taken = {*sources, *observations.data_vars}
+    coords = {f"{key}_" if key in taken else key: own for key, own in observation_coords(fit).items()}
+    whole = idata.copy()
+    whole["posterior"] = xr.DataTree(fit.posterior)
+    findings = [Finding("convergence", message) for message in convergence_findings(whole)]
+    findings += of_reach + of_errors + of_parameters + _emulator_findings(share)
+    findings.sort(key=lambda finding: not finding.is_warning)
+    return CalibrationCheck(findings, parameters, noise, observations.assign_coords(coords | sources), share)
+
+
+def _variances(fit: Fit, residuals: Residuals) -> np.ndarray:
+    """Return the variance from each source (sources, draws, observations), given the draw and the runs."""
+    data, n_components = fit.calibration.measurements, fit.emulation.vectors.shape[1]
+    variances = np.empty((3, *residuals.noise.shape))
+    variances[0] = stated_variances(fit) / fit.multipliers.reshape(len(residuals.noise), -1)[:, data.group]
+    for draw, latents in enumerate(residuals.latent_variance):
+        terms = latents.clip(min=0)[data.experiment] * data.basis**2
+        variances[1:, draw] = terms[:, :n_components].sum(axis=1), terms[:, n_components:].sum(axis=1)
+    variances[1] += np.vecdot(data.discarded, data.discarded)
+    return variances
+
+
+def _emulator_findings(share: xr.DataArray) -> list[Finding]:
+    if (own := float(share.sel(source="emulator"))) <= _LARGE_SHARE:
+        return []
+    message = (
+        f"The emulator adds {own:.0%} of the observations' variance, so a better one would narrow the posterior. "
+        "`validate` says whether it needs more components or more runs, and `next_runs` where to put them."
+    )
+    return [Finding("emulator_variance", message, is_warning=False)]

@@ -1,0 +1,200 @@
+"""Whether the residuals look like the stated errors."""
+
+import numpy as np
+import xarray as xr
+from scipy import special
+from scipy.linalg import orth
+from scipy.spatial import KDTree
+
+from pymc_calib.analysis.check_report import Finding, first_few
+from pymc_calib.analysis.pointwise_residuals import Residuals, stated_variances
+from pymc_calib.data.messages import shown
+from pymc_calib.models.fit import Fit
+
+# The chance that a test raises a false alarm, over all the groups or observations. A bias matters most, and the
+# parameters hide much of it, so the two main tests for one are more eager.
+_LEVEL, _LEVEL_FOR_BIAS = 0.001, 0.01
+_SCATTER_THAT_MATTERS = 1.1
+_CORRELATION_THAT_MATTERS = 0.1
+_FEWEST_DEGREES = 0.5
+_N_NEIGHBOURS = 2
+
+
+def surprising_score(count: int) -> float:
+    """Return the size that the largest of so many standard normal values seldom reaches."""
+    return -special.ndtri(_LEVEL / 2 / count)
+
+
+def observation_labels(fit: Fit) -> list[str]:
+    """Return a short text for each observation: its position, and where it lies."""
+    aligned = fit.calibration.aligned
+    if fit.ensemble.is_scalar:
+        return [f"no. {position}" for position in aligned.kept]
+    return [
+        f"no. {position} at {label}"
+        for position, label in zip(aligned.kept, aligned.index.labels(), strict=True)
+    ]
+
+
+def check_errors(fit: Fit, residuals: Residuals) -> tuple[xr.Dataset, np.ndarray, list[Finding]]:
+    """Return a row for each noise group, each observation's standardised residual, and the findings."""
+    table = _by_group(fit, residuals)
+    scores = (residuals.solved / np.sqrt(residuals.precision)).mean(axis=0)
+    findings = _scatter_findings(fit, table)
+    # A large scatter has large trends too, which would say nothing new.
+    is_large = any(finding.kind == "misfit" for finding in findings)
+    trends = [] if is_large else _trend_findings(fit, residuals)
+    return (
+        table,
+        scores,
+        findings + (trends or _run_findings(fit, residuals)) + _outlier_findings(fit, scores),
+    )
+
+
+def _by_group(fit: Fit, residuals: Residuals) -> xr.Dataset:
+    """Test the residuals against the errors as they were stated, since the multiplier would absorb a misfit."""
+    comparison, group = fit.calibration, fit.calibration.aligned.noise_group
+    multipliers = fit.multipliers.reshape(len(residuals.noise), -1)
+    mean = residuals.noise.mean(axis=0)
+    # The parameters use up as many degrees of freedom as they move the fit by, in units of the noise.
+    used = multipliers[:, group] * (residuals.noise - mean) ** 2
+    freedom = np.bincount(group, (residuals.freedom - used).mean(axis=0)).clip(min=0)
+    is_testable = (freedom >= _FEWEST_DEGREES) & _has_known_noise(fit)
+    squares = np.where(is_testable, np.bincount(group, mean**2) * assumed_multipliers(fit), np.nan)
+    columns = {
+        "scatter": np.sqrt(squares / freedom.clip(min=_FEWEST_DEGREES)),
+        "freedom": freedom,
+        "p_value": special.chdtrc(freedom, squares),
+        "multiplier": multipliers.mean(axis=0),
+    }
+    labels = np.array(comparison.aligned.noise_group_labels)
+    return xr.Dataset({key: ("noise_group", own) for key, own in columns.items()}, {"noise_group": labels})
+
+
+def _has_fixed_noise(fit: Fit) -> bool:
+    return not isinstance(fit.hyper_sources["noise_precision"], str)
+
+
+def _has_known_noise(fit: Fit) -> bool:
+    return fit.calibration.has_stated_errors or _has_fixed_noise(fit)
+
+
+def assumed_multipliers(fit: Fit) -> np.ndarray:
+    """Return each group's multiplier as the user gave it: 1, unless it was fixed at another value."""
+    return fit.multipliers[0, 0] if _has_fixed_noise(fit) else np.ones(fit.multipliers.shape[-1])
+
+
+def _misfit_remedy(fit: Fit) -> str:
+    if fit.calibration.discrepancy is not None:
+        return "give the discrepancy more shapes"
+    shape = "constant()" if fit.ensemble.is_scalar else "kernels(4)"
+    return f"add a discrepancy, such as `Discrepancy.{shape}`"
+
+
+def _scatter_findings(fit: Fit, table: xr.Dataset) -> list[Finding]:
+    groups, findings = table.to_dataframe(), []
+    too_large, too_small = _LEVEL_FOR_BIAS / len(groups), 1 - _LEVEL / len(groups)
+
+    def describe(chosen: np.ndarray) -> tuple[str, tuple]:
+        texts = [
+            f"{scatter:.2g} times the stated errors"
+            + (f" in group {shown(label)}" if len(groups) > 1 else "")
+            for label, scatter in groups["scatter"][chosen].items()
+        ]
+        return f"The residuals are {first_few(texts)}", tuple(groups.index[chosen])
+
+    if (large := (groups["p_value"] < too_large) & (groups["scatter"] > _SCATTER_THAT_MATTERS)).any():
+        text, subjects = describe(large)
+        effect = (
+            "so the posterior is too narrow"
+            if _has_fixed_noise(fit)
+            else "which the noise multiplier absorbs in part. That widens the posterior, but removes no bias"
+        )
+        message = f"{text}, {effect}. Check the errors and the units, or {_misfit_remedy(fit)}."
+        findings.append(Finding("misfit", message, subjects))
+    if (small := (groups["p_value"] > too_small) & (groups["scatter"] < 1 / _SCATTER_THAT_MATTERS)).any():
+        text, subjects = describe(small)
+        message = (
+            f"{text}. Those may be too large; or they may be correlated, and then the posterior is too narrow. "
+            "Check them, and state any correlation with `Observations(cov=)`."
+        )
+        findings.append(Finding("overstated_errors", message, subjects, is_warning=False))
+    return findings
+
+
+def _unit_coordinates(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+    """Return each observation's controls and its place in the index, on scales of about 1."""
+    comparison, along = fit.calibration, fit.calibration.aligned.index.coordinates
+    spans = np.ptp(along, axis=0)
+    controls = comparison.field.controls[comparison.aligned.experiment]
+    return controls, (along - along.min(axis=0)) / np.where(spans > 0, spans, 1)
+
+
+def _trend_findings(fit: Fit, residuals: Residuals) -> list[Finding]:
+    """Test the residuals along quadratics in the index and the controls, where a smooth bias is concentrated."""
+    if not _has_known_noise(fit):
+        return []
+    aligned, sd = fit.calibration.aligned, np.sqrt(stated_variances(fit))
+    group, series = aligned.noise_group, aligned.index.series
+    first, second = (np.column_stack([np.ones(len(own)), own, own**2]) for own in _unit_coordinates(fit))
+    shapes = (first[:, :, None] * second[:, None]).reshape(len(group), -1) / sd[:, None]
+    mean = residuals.noise.mean(axis=0)
+    moves = (residuals.noise - mean) * np.sqrt(fit.multipliers.reshape(len(residuals.noise), -1)[:, group])
+    mean, squares, freedom = mean * np.sqrt(assumed_multipliers(fit))[group], 0.0, 0.0
+    for own in np.unique(series):
+        axes = orth(shapes[series == own], rcond=1e-8)
+        squares += ((mean[series == own] @ axes) ** 2).sum()
+        freedom += axes.shape[1] - ((moves[:, series == own] @ axes) ** 2).sum() / len(moves)
+    if freedom < _FEWEST_DEGREES or squares < max(
+        special.chdtri(freedom, _LEVEL_FOR_BIAS), _SCATTER_THAT_MATTERS**2 * freedom
+    ):
+        return []
+    message = (
+        f"The residuals have smooth trends, {np.sqrt(squares / freedom):.2g} times as large as the stated errors "
+        f"would leave. {_pattern_advice(fit)}"
+    )
+    return [Finding("misfit", message, aligned.noise_group_labels)]
+
+
+def _pattern_advice(fit: Fit) -> str:
+    return (
+        "That points to a bias, of which the parameters may have absorbed more, or to correlated errors. State "
+        f"any correlation with `Observations(cov=)`, or {_misfit_remedy(fit)}."
+    )
+
+
+def _neighbour_pairs(fit: Fit) -> np.ndarray:
+    """Pair each observation with its nearest in its series: within its experiment first, then by the controls."""
+    index, (controls, along) = fit.calibration.aligned.index, _unit_coordinates(fit)
+    places = np.column_stack([1e6 * index.series, 1e3 * controls, along])
+    nearest = KDTree(places).query(places, range(1, min(_N_NEIGHBOURS + 1, len(places)) + 1))[1]
+    pairs = np.column_stack([np.repeat(np.arange(len(places)), nearest.shape[1]), nearest.ravel()])
+    pairs = np.unique(np.sort(pairs, axis=1), axis=0).T
+    return pairs[:, (pairs[0] != pairs[1]) & (index.series[pairs[0]] == index.series[pairs[1]])]
+
+
+def _run_findings(fit: Fit, residuals: Residuals) -> list[Finding]:
+    """Look for runs of one sign. Fitting makes neighbours' residuals opposite, so this test errs on the safe side."""
+    aligned = fit.calibration.aligned
+    noise = residuals.noise.mean(axis=0) * np.sqrt(fit.multipliers.mean(axis=(0, 1)))[aligned.noise_group]
+    first, second = noise[_neighbour_pairs(fit)]
+    products = first * second
+    if products.sum() <= -special.ndtri(_LEVEL) * np.linalg.norm(products):
+        return []
+    if (correlation := 2 * products.sum() / (first @ first + second @ second)) < _CORRELATION_THAT_MATTERS:
+        return []
+    message = f"Neighbouring residuals are alike (correlation {correlation:.2f}). {_pattern_advice(fit)}"
+    return [Finding("misfit", message, aligned.noise_group_labels)]
+
+
+def _outlier_findings(fit: Fit, scores: np.ndarray) -> list[Finding]:
+    worst = np.argsort(-np.abs(scores))[: (np.abs(scores) > surprising_score(len(scores))).sum()]
+    if not len(worst):
+        return []
+    labels = observation_labels(fit)
+    message = (
+        "Some observations lie far from what the others predict: "
+        f"{first_few([f'{labels[row]} ({scores[row]:+.1f} sd)' for row in worst])}. Check their values and errors, "
+        "or give them a `noise_group` of their own."
+    )
+    return [Finding("outlier", message, tuple(fit.calibration.aligned.kept[worst].tolist()))]

@@ -1,0 +1,120 @@
+"""The report of a check, as text and in a notebook."""
+
+import html
+import textwrap
+from dataclasses import dataclass
+
+import pandas as pd
+import xarray as xr
+
+from pymc_calib.data.messages import counted
+
+_WIDTH = 100
+_MOST_ROWS = 30
+_MOST_NAMED = 3
+_number = "{:.4g}".format
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a check found.
+
+    Attributes
+    ----------
+    kind : str
+        "convergence", "out_of_reach", "misfit", "outlier", "at_bound", "overstated_errors", "uninformed",
+        "trade_off" or "emulator_variance".
+    message : str
+        What was found, and what to try.
+    subjects : tuple
+        The parameters, noise groups or positions of observations that it is about.
+    is_warning : bool
+        Whether the posterior is in doubt. If not, the finding says what limits it.
+    """
+
+    kind: str
+    message: str
+    subjects: tuple = ()
+    is_warning: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class CalibrationCheck:
+    """What :func:`check` found. Print it for a report.
+
+    Attributes
+    ----------
+    findings : list of Finding
+        Warnings, then notes.
+    parameters : xarray.Dataset
+        For each ``parameter``: its ``mean`` and ``sd``, its ``width`` as a share of its prior's, and the share
+        of its variance that goes with the discrepancy, ``trade_off``.
+    noise : xarray.Dataset
+        For each ``noise_group``: the residuals' ``scatter`` in stated errors, their degrees of ``freedom``, the
+        ``p_value`` of so much scatter or more, and the mean of the precision ``multiplier``.
+    observations : xarray.Dataset
+        For each ``output``: the ``observed`` value, its standardised ``residual`` given all the others, whether
+        it is ``reachable``, and its ``variance`` from each ``source``, in your units.
+    variance_share : xarray.DataArray
+        The mean share of an observation's variance that is due to each ``source``.
+    """
+
+    findings: list[Finding]
+    parameters: xr.Dataset
+    noise: xr.Dataset
+    observations: xr.Dataset
+    variance_share: xr.DataArray
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is a warning."""
+        return not any(finding.is_warning for finding in self.findings)
+
+    def __repr__(self) -> str:
+        items = [
+            textwrap.fill(f"- {_heading(finding)} {finding.message}", _WIDTH, subsequent_indent="  ")
+            for finding in self.findings
+        ]
+        tables = [
+            table.to_string(float_format=_number, max_rows=_MOST_ROWS, na_rep="") for table in self._tables()
+        ]
+        return "\n\n".join(["\n".join([self._title(), *items]), *tables, self._split()])
+
+    def _repr_html_(self) -> str:
+        items = "".join(
+            f"<li><b>{_heading(own)}</b> {html.escape(own.message)}</li>" for own in self.findings
+        )
+        tables = "".join(
+            table.to_html(float_format=_number, max_rows=_MOST_ROWS, na_rep="") for table in self._tables()
+        )
+        # The classes keep a notebook from reading a $ in a name as mathematics.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{self._title()}</b></p><ul>{items}</ul>{tables}'
+            f"<p>{self._split()}</p></div>"
+        )
+
+    def _title(self) -> str:
+        count = sum(finding.is_warning for finding in self.findings)
+        return (
+            f"Check of a calibration to {counted(self.observations.sizes['output'], 'observation')}: "
+            f"{counted(count, 'warning') if count else 'no warnings'}"
+        )
+
+    def _tables(self) -> list[pd.DataFrame]:
+        tables = [own.to_dataframe().dropna(axis=1, how="all") for own in (self.parameters, self.noise)]
+        return [table.rename_axis(index=None, columns=table.index.name) for table in tables if len(table)]
+
+    def _split(self) -> str:
+        shares = self.variance_share.to_series().items()
+        return "Variance of the observations: " + ", ".join(
+            f"{source} {share:.0%}" for source, share in shares
+        )
+
+
+def _heading(finding: Finding) -> str:
+    return f"{'Warning' if finding.is_warning else 'Note'} ({finding.kind}):"
+
+
+def first_few(texts: list[str], most: int = _MOST_NAMED) -> str:
+    """Join the first few texts, and say how many are left out."""
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")

@@ -1,0 +1,97 @@
+"""Leave-one-observation-out log likelihoods, for comparing models with ArviZ."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_calib.analysis.labelling import input_coords
+from pymc_calib.analysis.pointwise_residuals import residuals_by_chunk
+from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.gp.block import LOG_ROOT_TWO_PI
+from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.models.limits import check_fits_in_memory
+
+
+def log_likelihood(idata: xr.DataTree, *, name: str | None = None) -> xr.DataTree:
+    """Return a copy of a calibration's result that ``arviz.loo`` and ``arviz.compare`` can read.
+
+    The emulator and the discrepancy correlate the observations, so each value is log p(y_i | the other
+    observations, the runs, the draw). It is a density in your units, so models of the same observations can be
+    compared whatever their scaling, basis or discrepancy.
+
+    Parameters
+    ----------
+    idata
+        The result of a calibration model. It is left as it is.
+    name
+        Which ensemble, if the model had several. It prefixes the new variable and its coordinates, so call
+        this once for each, and give ArviZ a ``var_name``.
+
+    Returns
+    -------
+    xarray.DataTree
+        With ``calib_observations`` added to the groups ``log_likelihood``, shaped (chain, draw, output), and
+        ``observed_data``. ``output`` is each observation's position among those that you gave.
+    """
+    fit = read_calibration(idata, name)
+    values, log_scale = fit.calibration.aligned.values, np.log(observation_scale(fit))
+    shape = (*fit.shape, len(values))
+    check_fits_in_memory(
+        2.0 * np.prod(shape, dtype=float),
+        f"A log likelihood of shape {shape}",
+        "Pass fewer draws, with idata.isel(draw=slice(0, None, 10), missing_dims='ignore').",
+    )
+    with one_blas_thread():
+        chunks = [
+            (np.log(own.precision) - own.solved**2 / own.precision) / 2 - LOG_ROOT_TWO_PI - log_scale
+            for own in residuals_by_chunk(fit)
+        ]
+    observed = xr.Dataset({"calib_observations": ("output", values.copy())}, observation_coords(fit))
+    if name is not None:
+        observed = observed.rename({own: f"{name}::{own}" for own in observed.variables})
+    (variable,) = observed.data_vars
+    densities = observed.expand_dims({dim: fit.posterior[dim].to_numpy() for dim in ("chain", "draw")})
+    densities = densities.copy(data={variable: np.concatenate(chunks).reshape(shape)})
+    result = idata.copy()
+    for group, new in (("log_likelihood", densities), ("observed_data", observed)):
+        result[group] = xr.DataTree(_added(result, group, new))
+    return result
+
+
+def _added(tree: xr.DataTree, group: str, new: xr.Dataset) -> xr.Dataset:
+    if group not in tree.children:
+        return new
+    old = tree[group].to_dataset().drop_vars(list(new.data_vars), errors="ignore")
+    used = {dim for values in old.data_vars.values() for dim in values.dims} - {"chain", "draw"}
+    # The model's other observed variables may have a dimension of the same name.
+    clashes = (set(new.coords) - {"chain", "draw"}) & (used | set(old.data_vars))
+    return old.merge(new.rename({own: f"calib_{own}" for own in clashes}), join="exact", compat="override")
+
+
+def read_calibration(idata: xr.DataTree, name: str | None) -> Fit:
+    """As ``read_fit``, but refuse an Emulator, which has lost the rest of its result."""
+    fit = read_fit(idata, name)
+    if fit.calibration and not isinstance(idata, xr.DataTree):
+        raise TypeError(
+            f"Expected the DataTree that sampling a calibration_model returns, not a {type(idata).__name__}."
+        )
+    return fit
+
+
+def observation_scale(fit: Fit) -> np.ndarray:
+    """Return how far each observation moves, in the user's units, for a standardised unit."""
+    aligned = fit.calibration.aligned
+    scale = aligned.interpolation @ fit.ensemble.scale
+    return scale * aligned.values if fit.ensemble.log_outputs else scale
+
+
+def observation_coords(fit: Fit) -> dict[str, Any]:
+    """Return the observations' positions, index, controls and experiments, as coordinates along ``output``."""
+    aligned = fit.calibration.aligned
+    coords: dict[str, Any] = {name: ("output", values) for name, values in aligned.index.coords().items()}
+    if aligned.control_names:
+        unit = aligned.unit_controls[aligned.experiment]
+        coords |= input_coords(fit.ensemble.inputs, unit, "output", aligned.control_names, taken=coords)
+    experiment = np.array(aligned.experiment_labels)[aligned.experiment]
+    return coords | {"experiment": ("output", experiment), "output": aligned.kept.copy()}
