@@ -6,12 +6,12 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 MAIN, ACCENT, MUTED = "C0", "C3", "0.6"
+DASHES = ("-", "--", ":", "-.")
 _PANELS_ACROSS = 4
 _MOST_DISTINCT_COLOURS = 8
 
@@ -72,8 +72,8 @@ def legend(axes: np.ndarray, entries: dict[str, Any], *, loc: str = "outside low
         text.set(**LITERAL)
 
 
-def colour_bar(ax: Axes, mappable: Artist, label: str = "") -> None:
-    ax.figure.colorbar(mappable, ax=ax).set_label(wrapped(label, 36), **LITERAL)  # type: ignore[arg-type]
+def colour_bar(ax: Axes, mappable: Any, label: str = "") -> None:
+    ax.figure.colorbar(mappable, ax=ax).set_label(wrapped(label, 36), **LITERAL)
 
 
 def colours(count: int) -> Sequence[Any]:
@@ -81,6 +81,11 @@ def colours(count: int) -> Sequence[Any]:
     if count <= _MOST_DISTINCT_COLOURS:
         return [f"C{number}" for number in range(count)]
     return [tuple(colour) for colour in plt.colormaps["viridis"](np.linspace(0, 0.9, count))]
+
+
+def distinct_styles(count: int) -> list[dict[str, Any]]:
+    """Return a style for each of some things that have no order."""
+    return [{"color": f"C{at % 10}", "linestyle": DASHES[at // 10 % 4]} for at in range(count)]
 
 
 def evenly(count: int, most: int) -> np.ndarray:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
+from matplotlib.ticker import MaxNLocator
 
 from pymc_calib.models.emulation import Emulation
 from pymc_calib.plots.canvas import MAIN, colours, flowing_grid, legend, title
@@ -13,6 +15,10 @@ from pymc_calib.plots.sources import fit_of
 
 _MOST_VECTORS = 8
 _MOST_MAPS = 3
+_ROUNDING = 1e-12
+_RHO_TICKS = (0, 0.5, 0.9, 0.99, 1)
+# The axis of ρ is logarithmic in its distance from this, so that 0.9 and 0.99 are told apart.
+_POLE = 1.003
 
 
 def basis(
@@ -49,25 +55,28 @@ def basis(
         for rank, (shape, colour) in enumerate(zip(shapes, colours(len(shapes)), strict=True)):
             entries[labels[rank]] = panel.line(ax, shape[panel.rows], color=colour, zorder=3 - rank / 10)
         panel.label(ax, "basis vector")
-    ax, left_out = next(free), 1 - np.cumsum(_shares(emulation))
-    # A complete basis leaves out only rounding error, which has no place on a log axis.
-    ax.semilogy(
-        np.arange(len(left_out)) + 1, np.where(left_out > 1e-12, left_out, np.nan), "o-", color="black"
-    )
-    ax.set(xlabel="components kept", ylabel="share of variance left out", xlim=(0.5, len(left_out) + 0.5))
-    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    if left_out[-1] <= 1e-12:
-        title(ax, f"nothing is left out with {len(left_out)}")
+    _left_out(next(free), 1 - np.cumsum([0, *_shares(emulation)]))
     if entries:
         legend(axes, entries)
     return axes
+
+
+def _left_out(ax: Axes, shares: np.ndarray) -> None:
+    # A complete basis leaves out only rounding error, which has no place on a log axis.
+    ax.plot(np.where(shares > _ROUNDING, shares, np.nan), "o-", color="black")
+    Scale("share of variance left out", is_log=True).apply(ax, "y")
+    ax.set(xlabel="components kept", xlim=(-0.5, len(shares) - 0.5))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if shares[-1] <= _ROUNDING:
+        title(ax, f"nothing is left out with {len(shares) - 1}")
 
 
 def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = None) -> np.ndarray:
     """Draw each input's ρ in each component: the median, with 50% and 90% intervals.
 
     ρ = exp(-β / 4) is, for the default kernel, the correlation between runs half the input's range apart.
-    Near 1 the component is flat or nearly linear in that input; near 0 it varies quickly.
+    Near 1 the component is flat or nearly linear in that input; near 0 it varies quickly. The axis is stretched
+    near 1.
 
     Parameters
     ----------
@@ -93,7 +102,9 @@ def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = Non
         ax.hlines(y, low, high, MAIN, lw=3.5)
         ax.plot(median, y, "o", color=MAIN, markeredgecolor="black", markersize=5)
         Scale("", ticks=names).apply(ax, "y")
-        ax.set(xlim=(-0.04, 1.04), xlabel="ρ")
+        ax.set(xlim=(-0.3, 1.0007), xlabel="ρ")
+        ax.set_xscale("function", functions=(lambda x: -np.log(_POLE - x), lambda x: _POLE - np.exp(-x)))
+        ax.set_xticks(_RHO_TICKS, map(str, _RHO_TICKS), fontsize="small")
         ax.invert_yaxis()
         ax.grid(axis="y", alpha=0.3)
         ax.tick_params(labelleft=component % axes.shape[1] == 0)

@@ -23,7 +23,7 @@ from pymc_calib.plots.canvas import (
     legend,
     wrapped,
 )
-from pymc_calib.plots.measurements import Measured, dodges, dot, legend_sample
+from pymc_calib.plots.measurements import UNNAMED, Measured, dodges, dot, legend_sample
 from pymc_calib.plots.pairs import below_diagonal, bin_edges, legend_place, triangle
 from pymc_calib.plots.panels import Panel, Series, panels_of
 from pymc_calib.plots.scales import Scale
@@ -67,10 +67,10 @@ def design(
     new = old[:, :0] if proposed is None else space.to_values(proposed)[:, columns].T
     axes = triangle(figure, [scale.padded() for scale in scales], "inputs")
     for at, scale in enumerate(scales):
-        bins, width = bin_edges(scale, 10), 0.8 if len(scale.ticks) else 1.0
+        bins = bin_edges(scale, 10)
         # Rounding must not drop a run that lies on a bound.
         inside = [own[at].clip(bins[0], bins[-1]) for own in (old, new)]
-        axes[at, at].hist(inside, bins, stacked=True, color=[MAIN, ACCENT], alpha=0.6, rwidth=width)
+        axes[at, at].hist(inside, bins, stacked=True, color=[MAIN, ACCENT], alpha=0.6, edgecolor="white")
     entries, size = {}, np.clip(1200 / ensemble.n_runs, 1, 14)
     for row, column in below_diagonal(len(names)):
         for label, points, style in (
@@ -115,16 +115,13 @@ def runs(
     ensemble, fit = ensemble_of(source, name, "runs")
     aligned = fit.comparison.aligned if fit and fit.comparison else None
     aligned = aligned if observations is None else align(observations, ensemble)
-    measured = aligned and Measured(ensemble, aligned)
+    measured = None if aligned is None else Measured(ensemble, aligned)
     panels = panels_of(ensemble.index, series, output_sizes(ensemble))
-    entries: dict[str, Any] = {"runs": Line2D([], [], color=MUTED)}
+    mark: dict[str, Any] = {} if any(panel.is_curve for panel in panels) else {"marker": ".", "linestyle": ""}
+    entries = {"runs": Line2D([], [], color=MUTED, **mark)}
     if len(panels) == 1 and len(panels[0].rows) == 1:
         axes = _against_inputs(ensemble, panels[0], measured, figure)
-        legend(
-            axes,
-            {"runs": Line2D([], [], color=MUTED, marker=".", ls="")}
-            | ({"observed": dot(MAIN)} if measured else {}),
-        )
+        legend(axes, entries | ({UNNAMED: dot(MAIN)} if measured else {}))
         return axes
     axes = flowing_grid(figure, len(panels))
     for ax, panel in zip(axes.flat, panels, strict=False):
@@ -139,7 +136,7 @@ def runs(
 
 
 def _spaghetti(ax: Axes, ensemble: Ensemble, panel: Panel, measured: Measured | None) -> None:
-    ax.set_yscale("log" if ensemble.log_outputs else "linear")
+    Scale("", is_log=ensemble.log_outputs).apply(ax, "y")
     values = ensemble.outputs[np.ix_(evenly(ensemble.n_runs, _MOST_CURVES), panel.rows)]
     x, alpha = np.broadcast_to(panel.positions[0], values.shape), np.clip(40 / len(values), 0.08, 0.7)
     if panel.is_curve:
@@ -169,7 +166,7 @@ def _mean_map(ax: Axes, ensemble: Ensemble, panel: Panel, measured: Measured | N
     both = np.append(mean, observed)
     norm = (LogNorm if ensemble.log_outputs else Normalize)(both.min(), both.max())
     panel.shade(ax, mean, "mean of the runs" + ("; circles: observed" if len(observed) else ""), norm=norm)
-    ax.scatter(*positions, c=observed, norm=norm, edgecolors="black")
+    ax.scatter(positions[0], positions[1], c=observed, norm=norm, edgecolors="black")
 
 
 def _against_inputs(
@@ -179,7 +176,7 @@ def _against_inputs(
     axes, design_values = flowing_grid(figure, len(space.names)), space.to_values(ensemble.design)
     for ax, name, x in zip(axes.flat, space.names, design_values.T, strict=False):
         scale = Scale.of_input(space, name)
-        ax.set_yscale("log" if ensemble.log_outputs else "linear")
+        Scale("", is_log=ensemble.log_outputs).apply(ax, "y")
         ax.plot(scale.jittered(x, 0), ensemble.outputs[:, panel.rows[0]], ".", color=MUTED)
         scale.padded().apply(ax)
         if not measured:

@@ -13,6 +13,8 @@ from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.plots.canvas import evenly
 
+# What stands for a lone experiment with no controls.
+UNNAMED = "observed"
 _MOST_LEGEND_ENTRIES = 8
 
 
@@ -46,7 +48,7 @@ class Measured:
         settings = control_labels(self.ensemble.inputs, self.aligned.control_names, self.controls)
         if own == tuple(range(len(own))) and all(settings) and len(set(settings)) == len(own):
             return settings
-        return ["observed"] if len(own) == 1 else [str(label) for label in own]
+        return [UNNAMED] if own == (0,) else [f"experiment {label}" for label in own]
 
     def draw(self, ax: Axes, entries: np.ndarray, x: np.ndarray, colour: Any, less: Any = 0.0) -> None:
         """Draw entries with bars of one stated sd, after subtracting ``less``."""

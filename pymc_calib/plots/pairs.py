@@ -21,8 +21,7 @@ def triangle(figure: FigureBase | None, scales: Sequence[Scale], option: str) ->
         )
     side = float(np.clip(7 / count, 1.35, 2.6))
     axes = grid(figure, count, count, (side, side))
-    for row, column in np.ndindex(count, count):
-        ax = axes[row, column]
+    for (row, column), ax in np.ndenumerate(axes):
         if column > row:
             ax.set_visible(False)
             continue
@@ -32,7 +31,8 @@ def triangle(figure: FigureBase | None, scales: Sequence[Scale], option: str) ->
         else:
             scales[row].apply(ax, "y", compact=True)
         ax.label_outer()
-    axes[0, 0].figure.align_labels()
+    axes[0, 0].figure.align_xlabels(axes[-1])
+    axes[0, 0].figure.align_ylabels(axes[:, 0])
     return axes
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.names import find_distinct_names
-from pymc_calib.plots.canvas import LITERAL, colour_bar, evenly, title, wrapped
+from pymc_calib.plots.canvas import DASHES, LITERAL, colour_bar, evenly, title, wrapped
 from pymc_calib.plots.scales import Scale, as_positions
 
 MOST_PANELS = 12
@@ -74,7 +74,10 @@ class Panel:
 
     def line(self, ax: Axes, values: np.ndarray, **style: Any) -> Any:
         """Draw a value for each row: joined along a curve, and otherwise as dots."""
-        return ax.plot(self.positions[0], values, "-" if self.is_curve else "o", markersize=4, **style)[0]
+        if not self.is_curve:
+            marker = "osd^"[DASHES.index(style.get("linestyle", "-"))]
+            style |= {"linestyle": "", "marker": marker, "markersize": 4}
+        return ax.plot(self.positions[0], values, **style)[0]
 
     def shade(self, ax: Axes, values: np.ndarray, label: str = "", **style: Any) -> Any:
         """Draw a value for each row of a map as a colour."""

@@ -1,17 +1,18 @@
 """How an input or a coordinate is laid along an axis."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 
 from pymc_calib.data.inputs import InputSpace
-from pymc_calib.plots.canvas import LITERAL, evenly, wrapped
+from pymc_calib.plots.canvas import LITERAL, wrapped
 
-_MOST_TICK_LABELS = 30
+_MOST_LINES_OF_LABELS = 36
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Scale:
 
     def spaced(self, count: int) -> np.ndarray:
         """Return values spread evenly along the axis, from one limit to the other."""
-        return self.unstraightened(np.linspace(*self.straightened(self.limits), count))
+        lower, upper = self.straightened(self.limits)
+        return self.unstraightened(np.linspace(lower, upper, count))
 
     def covering(self, values: Any) -> Self:
         """Return the scale with limits that reach to ``values`` too."""
@@ -69,10 +71,10 @@ class Scale:
             else values
         )
 
-    def apply(self, ax: Axes, side: Literal["x", "y"] = "x", *, compact: bool = False) -> None:
-        """Set up one side of ``ax``. ``compact`` suits the small panels of a grid of pairs."""
+    def apply(self, ax: Axes, side: str = "x", *, compact: bool = False) -> None:
+        """Set up the "x" or "y" side of ``ax``. ``compact`` suits the small panels of a grid of pairs."""
         axis = ax.xaxis if side == "x" else ax.yaxis
-        size = {"fontsize": "small"} if compact else {}
+        size: dict[str, Any] = {"fontsize": "small"} if compact else {}
         axis.set_label_text(wrapped(self.label, 20 if compact else 36), **LITERAL, **size)
         if compact:
             axis.set_tick_params(labelsize="small")
@@ -81,6 +83,7 @@ class Scale:
             return
         if self.is_log:
             ax.set(**{f"{side}scale": "log"})
+            axis.set(major_formatter=_PlainLog(), minor_formatter=_PlainLog(labelOnlyBase=False))
         if self.limits is not None:
             ax.set(**{f"{side}lim": self.limits})
         if self.is_date:
@@ -90,8 +93,10 @@ class Scale:
             self._number_ticks(ax, side, compact, self.limits)
 
     def _label_ticks(self, ax: Axes, side: str, compact: bool) -> None:
-        positions = evenly(len(self.ticks), _MOST_TICK_LABELS if side == "x" else 2 * _MOST_TICK_LABELS)
-        labels = [wrapped(self.ticks[position], 28) for position in positions]
+        labels = [wrapped(tick, 28) for tick in self.ticks]
+        n_lines = sum(label.count("\n") + 1 for label in labels)
+        step = math.ceil(n_lines / _MOST_LINES_OF_LABELS) if side == "x" else 1
+        positions, labels = range(0, len(labels), step), labels[::step]
         style = dict(LITERAL)
         if side == "x" and len(labels) * max(map(len, labels)) > (10 if compact else 32):
             style |= {"rotation": 45 if len(labels) <= 12 else 90, "ha": "right", "rotation_mode": "anchor"}
@@ -113,6 +118,13 @@ class Scale:
         axis.set_major_formatter(lambda value, _: _number(value if abs(value) > rounding else 0.0))
         if compact and side == "x":
             axis.set_tick_params(labelrotation=45)
+
+
+class _PlainLog(ticker.LogFormatter):
+    """Labels the ticks that Matplotlib would, but as 60 and not as 6 × 10¹."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and _number(x)
 
 
 def as_positions(column: np.ndarray) -> np.ndarray:

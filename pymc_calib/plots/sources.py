@@ -8,6 +8,7 @@ import xarray as xr
 
 from pymc_calib.analysis.emulator import Emulator
 from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names
 from pymc_calib.models.fit import Fit, read_fit
@@ -25,7 +26,10 @@ def fit_of(result: Any, name: str | None, plot: str, valid: str = "a sampled res
 
 
 def calibration_of(result: Any, name: str | None, plot: str) -> Fit:
-    fit = fit_of(result, name, plot, "the sampled result of a calibration_model")
+    valid = "the sampled result of a calibration_model"
+    if isinstance(result, Emulator):
+        raise TypeError(f"plots.{plot} takes {valid}, not an Emulator.")
+    fit = fit_of(result, name, plot, valid)
     if fit.comparison is None:
         raise ValueError(
             f"plots.{plot} takes the result of a calibration_model, but this is an emulator with no observations. "
@@ -39,6 +43,34 @@ def ensemble_of(source: Any, name: str | None, plot: str) -> tuple[Ensemble, Fit
         return source, None
     fit = fit_of(source, name, plot, "an Ensemble, a sampled result or an Emulator")
     return fit.ensemble, fit
+
+
+def checked_analysis(result: Any, plot: str, analysis: str, needed: Sequence[str]) -> xr.Dataset:
+    """Return ``result`` if it is what ``analysis`` returns, with the ``needed`` variables."""
+    remedy = (
+        f"plots.{plot} takes the Dataset that {analysis} returns, as in plots.{plot}(pmc.{analysis}(idata))"
+    )
+    if not isinstance(result, xr.Dataset):
+        raise TypeError(f"{remedy}, not {type(result).__name__}.")
+    if lacking := [name for name in needed if name not in result.variables]:
+        raise ValueError(f"{remedy}, but this one lacks {listed(lacking)}.")
+    if dropped := [str(name) for name, coord in result.coords.items() if not coord.ndim]:
+        raise ValueError(
+            f"{remedy}, but {listed(dropped)} has lost its dimension. Select with a list, such as [0]."
+        )
+    return result
+
+
+def index_of(result: xr.Dataset) -> OutputIndex:
+    """Return where an analysis's outputs lie, under the columns' original names."""
+    columns = {
+        coord.attrs.get("long_name", name): np.array(coord.values.tolist())
+        if coord.dtype == object
+        else coord.values
+        for name, coord in result.coords.items()
+        if coord.dims == ("output",)
+    }
+    return OutputIndex(columns)
 
 
 def chosen(names: Names, valid: Sequence[str], what: str) -> list[str]:
