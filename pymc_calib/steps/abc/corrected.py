@@ -42,7 +42,7 @@ class CorrectedHMC(Transition):
         before = chain.state
         make_either(
             chain,
-            lambda: walk(chain, sticky=self.sticky, adapt=chain.is_tuning),
+            lambda: walk(chain, sticky=self.sticky),
             lambda: self._follow_trajectory(chain),
             least_walk_share=_LEAST_WALK_SHARE,
         )

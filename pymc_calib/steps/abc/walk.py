@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
+from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition, acceptance
 from pymc_calib.steps.abc.mixture import make_either, reset_mixture
 from pymc_calib.steps.abc.seeds import refresh_seeds
 
 _INTEGER_SWEEP_SHARE = 0.2
-_EXPLORATION_END = 0.95
 # Once the frame is final, a smaller step would mean that noise is the cause of the rejections.
 _LEAST_FINAL_WIDTH = 0.25
 _LEAST_SHARE_BESIDE_LEAPS = 0.3
@@ -32,12 +31,10 @@ class RandomWalk(Transition):
         reset_mixture(chain)
 
     def advance(self, chain: Chain) -> None:
-        # A lucky estimate holds a pseudo-marginal chain still, and would teach warm-up too small a step.
-        is_exploring = chain.progress < _EXPLORATION_END
-        if self.marginal or (is_exploring and not self.sticky):
+        if self.marginal:
             _simulate_again(chain)
         before = chain.state
-        step = partial(walk, chain, sticky=self.sticky, adapt=is_exploring)
+        step = partial(walk, chain, sticky=self.sticky)
         if chain.target.integer.any() and chain.rng.random() < _INTEGER_SWEEP_SHARE:
             sweep_integers(chain, sticky=self.sticky)
         elif self.with_leaps:
@@ -54,16 +51,18 @@ def reset_walk(chain: Chain) -> None:
     chain.learned.update(walk_width=1.0, n_walks=0)
 
 
-def walk(chain: Chain, *, sticky: bool, adapt: bool) -> float:
+def walk(chain: Chain, *, sticky: bool) -> float:
     """Try one step in every coordinate, and return its expected squared length in the frame."""
     learned, size = chain.learned, chain.target.size
     width = learned["walk_width"] * 2.4 / math.sqrt(size) * chain.rng.uniform(0.5, 1.5)
     step = width * chain.rng.standard_normal(size)
     position = chain.state.position + chain.target.rounded(chain.frame.stretch(step))
+    # With new seeds even a step of zero is often refused, and no smaller width would cure that.
+    attainable = _chance_in_place(chain) if chain.is_tuning and not sticky else 1.0
     chance = chain.consider(position, sticky=sticky)
-    if adapt:
+    if chain.is_tuning:
         learned["n_walks"] += 1
-        change = 2 * (chance - 0.23 - 0.2 / size) / (learned["n_walks"] + 1) ** 0.5
+        change = 2 * (chance - (0.28 + 0.15 / size) * attainable) / (learned["n_walks"] + 1) ** 0.5
         least = _LEAST_FINAL_WIDTH if chain.progress >= WINDOW_ENDS[-1] else 1e-8
         learned["walk_width"] = max(learned["walk_width"] * math.exp(change), least)
     return chance * float(step @ step)
@@ -94,6 +93,11 @@ def sweep_integers(chain: Chain, *, sticky: bool) -> None:
         jump = chain.rng.normal(0, max(1.5 * chain.frame.sd[index], 0.5))
         whole_jump = math.copysign(math.ceil(abs(jump)), jump)
         chain.consider(chain.state.position + whole_jump * direction, sticky=sticky)
+
+
+def _chance_in_place(chain: Chain) -> float:
+    again = chain.target.state_at(chain.state.position, chain.seeds(sticky=False))
+    return acceptance(again.log_posterior - chain.state.log_posterior) if again else 0.0
 
 
 def _simulate_again(chain: Chain) -> None:

@@ -6,6 +6,7 @@ import pymc as pm
 from scipy import fft, stats
 
 import pymc_calib as pmc
+from tests.steps.harness import Target
 
 DEMO_OBSERVED, DEMO_EPSILON = 7.74237, 0.372678
 DEMO_POSTERIOR = stats.gamma(20.1, scale=1 / 154.947)
@@ -139,3 +140,55 @@ def blowfly():
             covariance="diagonal",
         )
     return model
+
+
+def vectorized(function, shape):
+    """A simulator ``function(theta, noise)`` of rows of inputs and of standard normal noise."""
+    return pmc.Simulator(
+        lambda theta, rngs: function(theta, normals(rngs, shape)),
+        shape=shape,
+        stochastic=True,
+        vectorized=True,
+    )
+
+
+def _linear_gaussian():
+    matrix, observed, noise, epsilon = np.array([[1.0, 0.8], [0.0, 0.5]]), np.array([1.5, -0.4]), 0.5, 0.5
+
+    def model():
+        with pm.Model() as model:
+            theta = [pm.Normal("a"), pm.Normal("b")]
+            simulator = vectorized(lambda theta, z: theta @ matrix.T + noise * z, 2)
+            pmc.KernelLikelihood("y", simulator, theta, observed=observed, epsilon=epsilon, n_simulations=2)
+        return model
+
+    covariance = np.linalg.inv(np.eye(2) + matrix.T @ matrix / (noise**2 + epsilon**2))
+    mean, sd = covariance @ matrix.T @ observed / (noise**2 + epsilon**2), np.sqrt(covariance.diagonal())
+    marginals = {"a": stats.norm(mean[0], sd[0]), "b": stats.norm(mean[1], sd[1])}
+    return Target(model, marginals, {("a", "b"): covariance[0, 1] / sd.prod()})
+
+
+def _bounded():
+    """One prior is transformed and one is not, in units far from one, with the data near an edge."""
+    units = np.array([1e-6, 1e5])
+
+    def model():
+        with pm.Model() as model:
+            theta = [pm.Uniform("small", 0, 3e-6), pm.Uniform("large", 0, 3e5, default_transform=None)]
+            simulator = vectorized(lambda theta, z: theta + 0.3 * units * z, 2)
+            pmc.KernelLikelihood(
+                "y", simulator, theta, observed=0.25 * units, epsilon=0.4 * units, n_simulations=2
+            )
+        return model
+
+    small, large = (stats.truncnorm(-0.5, 5.5, 0.25 * unit, 0.5 * unit) for unit in units)
+    return Target(model, {"small": small, "large": large})
+
+
+LINEAR_GAUSSIAN, BOUNDED = _linear_gaussian(), _bounded()
+
+
+def posterior_of(model, step=None, *, draws, tune=None, chains=1, random_seed=0):
+    """Sample in this process."""
+    options = {"draws": draws, "tune": tune, "chains": chains, "random_seed": random_seed}
+    return pmc.sample(model, step=step, cores=1, progressbar=False, **options)
