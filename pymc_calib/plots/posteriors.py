@@ -11,6 +11,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from scipy.interpolate import interpn
 
 from pymc_calib.models.fit import Fit
 from pymc_calib.plots.canvas import ACCENT, MAIN, evenly, legend
@@ -169,9 +170,10 @@ def _joint(ax: Axes, across: _Marginal, up: _Marginal) -> None:
         ax.scatter(x, y, s=3, color=MAIN, alpha=0.3, linewidths=0)
     else:
         density = smoothed_density(scales, draws, _BINS[2])
-        ordered = np.sort(density, axis=None)[::-1]
-        levels = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _MASSES)]
         x, y = (_centres(scale, _BINS[2]) for scale in scales)
+        # Levels come from the draws, since smoothing spreads the mass beyond them.
+        at_draws = interpn((x, y), density, np.column_stack(draws), bounds_error=False, fill_value=None)
+        levels = np.quantile(at_draws, 1 - np.array(_MASSES))
         for level, alpha in zip(levels, (0.3, 0.6), strict=True):
             ax.contourf(x, y, density.T, [level * (1 - 1e-9), np.inf], colors=[to_rgba(MAIN, alpha)])
     if across.truth is not None and up.truth is not None:

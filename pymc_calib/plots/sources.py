@@ -63,14 +63,16 @@ def checked_analysis(result: Any, plot: str, analysis: str, needed: Sequence[str
 
 def index_of(result: xr.Dataset) -> OutputIndex:
     """Return where an analysis's outputs lie, under the columns' original names."""
-    columns = {
-        coord.attrs.get("long_name", name): np.array(coord.values.tolist())
-        if coord.dtype == object
-        else coord.values
-        for name, coord in result.coords.items()
-        if coord.dims == ("output",)
-    }
-    return OutputIndex(columns)
+    # netCDF turns a coordinate with a space in its name into a variable, and text into objects.
+    columns = [
+        own for own in result.variables.values() if own.dims == ("output",) and "long_name" in own.attrs
+    ]
+    return OutputIndex(
+        {
+            own.attrs["long_name"]: own.values.astype(str if own.dtype == object else own.dtype)
+            for own in columns
+        }
+    )
 
 
 def chosen(names: Names, valid: Sequence[str], what: str) -> list[str]:
