@@ -1,9 +1,12 @@
 """Small random calibration problems, each given both to the package and to the dense oracle."""
 
+import warnings
 from dataclasses import dataclass
 
+import arviz as az
 import numpy as np
 import pandas as pd
+from scipy.stats import qmc
 
 import pymc_calib as pmc
 from pymc_calib.models.likelihood import likelihood_nodes
@@ -135,3 +138,45 @@ CASES = {
     "matern52": {"kernel": "matern52", "n_controls": 1, "sizes": (4, 4)},
     "linear mean": {"mean": "linear", "n_controls": 1, "sizes": (4, 4)},
 }  # fmt: skip
+
+
+def ensemble_of(function, bounds, n_runs, **options):
+    """Run a vectorised function of the inputs on a Latin hypercube."""
+    lower, upper = np.transpose(list(bounds.values()))
+    design = qmc.scale(qmc.LatinHypercube(len(bounds), rng=0).random(n_runs), lower, upper)
+    return pmc.Ensemble(
+        pd.DataFrame(design, columns=list(bounds)), function(*design.T), bounds=bounds, **options
+    )
+
+
+def result_at(model, values, draws=1):
+    """Return a result in which every draw has the given values, without sampling."""
+    posterior = {name: np.broadcast_to(value, (1, draws, *np.shape(value))) for name, value in values.items()}
+    data = {variable.name: variable.get_value() for variable in model.data_vars}
+    return az.from_dict({"posterior": posterior, "constant_data": data})
+
+
+def as_variables(hyper, theta=()):
+    """Name the oracle's hyperparameters as the model does."""
+    names = {
+        "weight": "weight_precision",
+        "nugget": "nugget_precision",
+        "residual": "residual_precision",
+        "bias": "discrepancy_precision",
+        "noise": "noise_precision",
+    }
+    values = {f"calib_{name}": hyper[key] for key, name in names.items()}
+    values |= {
+        "calib_log_beta": np.log(hyper["beta"]),
+        "calib_discrepancy_log_beta": np.log(hyper["bias_beta"]),
+    }
+    return values | {f"t{k}": value for k, value in enumerate(theta)}
+
+
+def sample_quietly(model, **options):
+    """Sample in this process. Tests judge convergence by their own tolerances."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The effective sample size|The chains disagree|.*too few to judge")
+        return pmc.sample(
+            model, **{"chains": 2, "cores": 1, "random_seed": 1, "progressbar": False} | options
+        )

@@ -167,7 +167,10 @@ class Emulator:
         yield from map(self._fit.emulation.runs.blocks, self._hyper[len(self._kept_blocks) :])
 
     def _weight_moments(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weights' mean and variance (points, components), over the draws too."""
+        """Return the weights' mean and variance (points, components), over the draws too.
+
+        The components' hyperparameters are all but independent, so their weights are taken to be.
+        """
         mean, variance = np.zeros((2, self.n_components, len(points)))
         with one_blas_thread():
             for count, blocks in enumerate(self._blocks(), 1):

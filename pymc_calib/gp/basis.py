@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_calib.gp.imputation import impute
+
 # Singular values below this share of the largest are rounding error.
 _RANK_TOLERANCE = 1e-10
-_MOST_FACTORS_TO_IMPUTE = 20
-_IMPUTATION_ROUNDS = 60
 
 
 def principal_components(outputs: np.ndarray, *, largest: float | None = None) -> np.ndarray:
@@ -29,42 +29,16 @@ class FilledOutputs:
     """Standardised outputs (runs, outputs), their gaps imputed, and the uncertainty of each entry."""
 
     def __init__(self, outputs: np.ndarray, sd: np.ndarray | None) -> None:
-        self.values, self.noise = outputs, None if sd is None else sd**2
         self.n_missing = int(np.isnan(outputs).sum())
-        self._gaps: dict[int, tuple[np.ndarray, np.ndarray, float]] = {}
-        if self.n_missing:
-            self._impute(np.isnan(outputs))
-
-    def _impute(self, missing: np.ndarray) -> None:
-        """Fit probabilistic principal components by stochastic EM, and fill each gap with its mean."""
-        n_runs, n_outputs = missing.shape
-        rank = max(1, min(_MOST_FACTORS_TO_IMPUTE, (n_runs - 1) // 2, n_outputs - 1))
-        self.values = np.where(missing, 0.0, self.values)
-        drawn, rng = self.values.copy(), np.random.default_rng(0)
-        for _ in range(_IMPUTATION_ROUNDS):
-            vectors = principal_components(drawn)
-            factors = vectors[:, :rank]
-            floor = max((vectors[:, rank:] ** 2).sum() / max(n_outputs - rank, 1), _RANK_TOLERANCE)
-            for run in np.flatnonzero(missing.any(axis=1)):
-                gaps = missing[run]
-                known = factors[~gaps]
-                levels, axes = np.linalg.eigh(known.T @ known)
-                root = axes / np.sqrt(levels.clip(min=0) + floor)
-                self.values[run, gaps] = factors[gaps] @ (root @ (root.T @ (self.values[run, ~gaps] @ known)))
-                spread = np.sqrt(floor) * factors[gaps] @ root
-                self._gaps[int(run)] = gaps, spread, floor
-                drawn[run, gaps] = rng.normal(self.values[run, gaps], np.sqrt(floor))
-                drawn[run, gaps] += spread @ rng.standard_normal(spread.shape[1])
+        self._imputation = impute(outputs) if self.n_missing else None
+        self.values = outputs if self._imputation is None else self._imputation.values
+        self.noise = None if sd is None else sd**2
 
     def variance_along(self, duals: np.ndarray) -> np.ndarray:
         """Return the variance of ``values @ duals`` that is due to noise and imputation."""
         shape = (len(self.values), duals.shape[1])
         variance = np.zeros(shape) if self.noise is None else self.noise @ duals**2
-        for run, (gaps, spread, floor) in self._gaps.items():
-            variance[run] += ((spread.T @ duals[gaps]) ** 2).sum(axis=0) + floor * (duals[gaps] ** 2).sum(
-                axis=0
-            )
-        return variance
+        return variance if self._imputation is None else variance + self._imputation.variance_along(duals)
 
 
 class Basis:

@@ -1,0 +1,137 @@
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import stats
+
+import pymc_calib as pmc
+from pymc_calib.gp.block import Block
+from pymc_calib.steps.calibration.density import State
+from pymc_calib.steps.calibration.mixture import Mixture, fit_mixture
+from tests.problems import CASES, make_case, sample_quietly
+
+
+@pytest.fixture(scope="module")
+def model():
+    return make_case(**CASES["discrepancy"]).model()
+
+
+@pytest.fixture(scope="module")
+def step(model):
+    return pmc.CalibrationStep(model=model)
+
+
+def test_after_a_long_run_the_cached_state_equals_a_fresh_one(model, step):
+    step.setup_chain(np.random.default_rng(0), 0, 0)
+    point = model.initial_point()
+    for _ in range(400):
+        point, (statistics,) = step.step(point)
+    terms = step._density.terms
+    assert statistics["lp"] == State(terms, terms.position(point)).logp
+    assert statistics["lp"] == pytest.approx(model.compile_logp(mode="FAST_COMPILE")(point), rel=1e-9)
+
+
+def test_a_move_refactors_only_the_block_that_it_touches(model, step, monkeypatch):
+    terms = step._density.terms
+    state, built, build = State(terms, terms.position(model.initial_point())), [], Block.__init__
+    monkeypatch.setattr(Block, "__init__", lambda block, *arguments: built.append(build(block, *arguments)))
+    for coordinate, n_blocks in ((0, 0), (2, 1), (2 + 9 + 3 + 3, 3)):
+        built.clear()
+        moved = state.moved(np.array([coordinate]), state.position[coordinate] + 0.1)
+        assert len(built) == n_blocks
+        assert moved.logp == State(terms, moved.position).logp
+
+
+def test_draws_depend_on_the_seed_and_not_on_the_cores(model, step):
+    one, two = (
+        sample_quietly(model, step=step, tune=30, draws=20, cores=cores).posterior for cores in (1, 2)
+    )
+    assert one.to_dataset().equals(two.to_dataset())
+    assert (one["t0"][0] != one["t0"][1]).any()
+    np.testing.assert_allclose(one["calib_rho"], np.exp(-np.exp(one["calib_log_beta"]) / 4))
+    assert {rv.name for rv in model.free_RVs} <= set(one.data_vars)
+
+
+@pytest.mark.parametrize("tune", [0, 1, 2, 13])
+def test_any_tune_works(model, step, tune):
+    assert np.isfinite(
+        sample_quietly(model, step=step, tune=tune, draws=5, chains=1).sample_stats["lp"]
+    ).all()
+
+
+def test_the_step_works_in_pymcs_own_loop(model, step):
+    options = {
+        "model": model,
+        "step": step,
+        "tune": 20,
+        "chains": 2,
+        "random_seed": 1,
+        "compute_convergence_checks": False,
+    }
+    one, two = (pm.sample(10, cores=cores, **options) for cores in (1, 2))
+    xr.testing.assert_equal(one.posterior["t0"], two.posterior["t0"])
+    assert pmc.Emulator(one).predict([[0.5] * 3])["mean"].shape == (1, 9)
+
+
+def test_a_start_with_no_density_is_named():
+    with pm.Model() as model:
+        make_case().model(hyperparameters="mode")
+        pm.Potential("wall", pm.math.switch(model["t0"] > 0.9, 0.0, -np.inf))
+    with pytest.raises(ValueError, match="'wall' is -inf"):
+        sample_quietly(model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_density_ignores_order_units_and_offsets(seed):
+    case, rng = make_case(seed, n_controls=1, sizes=(4, 5), n_bumps=2), np.random.default_rng(seed)
+    dense, hyper = case.dense, case.random_hyper(rng)
+    runs, outputs, entries = rng.permutation(15), rng.permutation(9), np.append(0, 1 + rng.permutation(8))
+    design = pd.DataFrame(1e6 + 1e3 * dense.design[runs], columns=["x0", "t0", "t1"])
+    bounds = dict.fromkeys(design, (1e6, 1e6 + 1e3))
+    ensemble = pmc.Ensemble(
+        design,
+        1e-9 * (dense.outputs[runs][:, outputs] + 1e4),
+        bounds=bounds,
+        index=1e-6 * dense.grid[outputs],
+    )
+    observations = pmc.Observations(
+        1e-9 * (dense.values[entries] + 1e4),
+        index=1e-6 * dense.at[entries],
+        sd=1e-9 * np.sqrt(dense.cov.diagonal()[entries]),
+        controls={"x0": 1e6 + 1e3 * dense.controls[dense.experiment[entries], 0]},
+    )
+    plain = case.likelihood()
+    case.ensemble, case.observations = ensemble, observations
+    packed = case.packed(hyper, rng.random(2))
+    assert case.likelihood().value_and_gradient(packed)[0] == pytest.approx(
+        plain.value_and_gradient(packed)[0], abs=1e-6
+    )
+
+
+def test_the_mixtures_draws_density_and_perturbation_agree():
+    rng = np.random.default_rng(0)
+    mixture = Mixture(np.array([0.3, 0.7]), np.array([[-1.0], [2.0]]), np.array([[[0.5]], [[2.0]]]))
+    parts, grid = [stats.t(8, -1, 0.5), stats.t(8, 2, 2)], np.linspace(-5, 5, 9)
+    assert (
+        np.ptp(
+            mixture.log_density(grid[:, None]) - np.log(0.3 * parts[0].pdf(grid) + 0.7 * parts[1].pdf(grid))
+        )
+        < 1e-12
+    )
+    points = mixture.draw(20_000, rng)
+    for _ in range(2):
+        assert (
+            stats.kstest(points[:, 0], lambda x: 0.3 * parts[0].cdf(x) + 0.7 * parts[1].cdf(x)).pvalue > 1e-3
+        )
+        for _ in range(5):
+            points = mixture.perturb(points, 0.6, rng)
+
+
+def test_a_fitted_mixture_separates_narrow_modes():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(600, 4)) * [0.01, 1, 1, 1]
+    points[:, 0] += 5 * (rng.random(600) < 0.1)
+    draws = fit_mixture(points, np.ones(4), rng).draw(5000, rng)[:, 0]
+    assert np.mean(abs(draws) < 0.1) > 0.6
+    assert np.mean(abs(draws - 5) < 0.1) > 0.05
