@@ -13,18 +13,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
 
 from pymc_calib.analysis.exploration import checked_count
 from pymc_calib.analysis.run_choice import next_runs
 from pymc_calib.analysis.sequential_plan import Plan
+from pymc_calib.data.alignment import align
 from pymc_calib.data.design import input_space, read_design
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names
 from pymc_calib.data.observations import Observations
+from pymc_calib.gp.basis import FilledOutputs, principal_components
 from pymc_calib.models.builders import calibration_model
+from pymc_calib.models.components import MOST_COMPONENTS
 from pymc_calib.models.fit import read_fit
 from pymc_calib.sampling.arguments import check_arguments, seed_from
 from pymc_calib.sampling.sample import sample
@@ -36,7 +38,9 @@ from pymc_calib.storage.folders import claim_folder
 _ROUNDS = 5
 _FEWEST_FIRST_RUNS = 4
 # Choosing runs needs only a rough posterior.
-_INTERIM_DRAWS = 200
+_INTERIM: dict[str, Any] = {"draws": 150, "tune": 100, "checkpoint": None}
+# The χ² that the components left out may add; and the error, over the runs' spread, to assume if none is stated.
+_NEGLIGIBLE_MISFIT, _UNSTATED_ERROR = 0.05, 0.01
 
 
 def calibrate_sequentially(
@@ -48,8 +52,8 @@ def calibrate_sequentially(
     design: Any = None,
     batch_size: int | None = None,
     index: Any = None,
-    model: Callable[[Ensemble, Observations], pm.Model] = calibration_model,
     run_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Any] | None = None,
     sample_options: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
@@ -70,12 +74,10 @@ def calibrate_sequentially(
         The first runs. By default a Latin hypercube of a third of the budget.
     batch_size
         The runs of each later round. By default a fifth of the rest.
-    model
-        A function from the ensemble and the observations to a model, such as
-        ``functools.partial(calibration_model, discrepancy=...)``.
-    run_options, sample_options
-        Further arguments of :func:`run_ensemble` and :func:`sample`. ``draws`` and ``checkpoint`` apply to the
-        last fit alone.
+    run_options, model_options, sample_options
+        Further arguments of :func:`run_ensemble`, :func:`calibration_model` and :func:`sample`. By default
+        ``n_components`` is as many as leave out nothing that the observations could see. The fits before the last
+        are short ones, at the hyperparameters' mode unless ``hyperparameters`` is "sampled".
     checkpoint
         A folder for the design and the runs. The same call goes on from them, and a larger ``n_runs`` adds rounds.
     random_seed
@@ -96,12 +98,11 @@ def calibrate_sequentially(
     """
     n_runs = checked_count("n_runs", n_runs, least=2)
     batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
-    if not callable(model):
-        raise TypeError("model must be a function from an ensemble and observations to a model, not a model.")
     if not isinstance(observations, Observations):
         raise TypeError(f"Expected Observations after the simulator, not a {type(observations).__name__}.")
     set_here = {"bounds": bounds, "index": index, "executor": executor, "progressbar": progressbar}
     running = _checked_options(run_options, "run_options", run_ensemble, [*set_here, "checkpoint"])
+    modelling = _checked_options(model_options, "model_options", calibration_model, [])
     sampling = _checked_options(sample_options, "sample_options", sample, ["progressbar"])
     check_arguments(**{key: sampling[key] for key in ("draws", "tune", "chains", "cores", "executor")})
     with _folder(checkpoint) as folder:
@@ -110,13 +111,11 @@ def calibrate_sequentially(
         plan.check(None if design is None else read_design(design, bounds, running["categorical"]), n_runs)
         batch_size = batch_size or -(-(n_runs - plan.sizes[0]) // _ROUNDS)
         run = partial(run_ensemble, simulator, **running | set_here, checkpoint=folder / "runs")
-        fit = partial(sample, **sampling, progressbar=progressbar)
-        return _loop(plan, folder, n_runs, batch_size, run, lambda runs: model(runs, observations), fit)
+        fit = partial(_fit, observations, modelling, sampling | {"progressbar": progressbar})
+        return _loop(plan, folder, n_runs, batch_size, run, fit)
 
 
-def _loop(
-    plan: Plan, folder: Path, n_runs: int, batch_size: int, run: partial, build: Callable, fit: Callable
-) -> xr.DataTree:
+def _loop(plan: Plan, folder: Path, n_runs: int, batch_size: int, run: partial, fit: Callable) -> xr.DataTree:
     ensemble: Any = None
     failed = pd.Index([])
     try:
@@ -130,14 +129,13 @@ def _loop(
             counts = ensemble.failures.index.value_counts()
             failed = failed.union(counts.index[counts == run.keywords["replicates"]])
             rng = np.random.default_rng([plan.seed, len(design)])
+            idata = fit(ensemble, plan.start, rng, is_last=len(design) == n_runs)
             if len(design) == n_runs:
-                idata = fit(build(ensemble), random_seed=rng)
                 idata["rounds"] = plan.rounds(read_fit(idata))
                 return idata
-            idata = _rough_fit(fit, build(ensemble), rng)
             count = min(batch_size, n_runs - len(design))
             batch = next_runs(idata, count, pending=design.loc[failed], random_seed=rng)
-            plan.extend(batch, read_fit(idata))
+            plan.extend(batch, idata)
     except BaseException as error:
         if ensemble is not None:
             vars(error)["ensemble"] = ensemble
@@ -145,12 +143,54 @@ def _loop(
         raise
 
 
-def _rough_fit(fit: Callable, model: pm.Model, rng: np.random.Generator) -> xr.DataTree:
+def _fit(
+    observations: Observations,
+    modelling: dict,
+    sampling: dict,
+    ensemble: Ensemble,
+    start: dict,
+    rng: np.random.Generator,
+    *,
+    is_last: bool,
+) -> xr.DataTree:
+    if modelling["n_components"] is None and modelling["basis"] is None and ensemble.sd is None:
+        modelling = modelling | {"n_components": _n_visible_components(ensemble, observations)}
+
+    def draw(modelling: dict, sampling: dict) -> xr.DataTree:
+        model = calibration_model(ensemble, observations, **modelling)
+        # The runs make the peak ever narrower, and so harder to find afresh.
+        known = {variable.name: start[variable.name] for variable in model.free_RVs if variable.name in start}
+        return sample(model, **sampling | {"initvals": sampling["initvals"] or known}, random_seed=rng)
+
+    if is_last:
+        return draw(modelling, sampling)
+    if modelling["hyperparameters"] == "auto":
+        modelling = modelling | {"hyperparameters": "mode"}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        idata = fit(model, draws=_INTERIM_DRAWS, checkpoint=None, random_seed=rng)
-    if idata["posterior"].sizes["draw"] < _INTERIM_DRAWS:
+        idata = draw(modelling, sampling | _INTERIM)
+    if idata["posterior"].sizes["draw"] < _INTERIM["draws"]:
         raise KeyboardInterrupt
     return idata
+
+
+def _n_visible_components(ensemble: Ensemble, observations: Observations) -> int | None:
+    """Count the components that stand out from the observations' errors.
+
+    The usual default drops those that cannot be predicted over the whole design. Here they can be, where it matters,
+    while the variance of a dropped one stays however many runs are added.
+    """
+    vectors = principal_components(FilledOutputs(ensemble.standardised, None).values)
+    if not vectors.size:
+        return None
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The model gives them.
+        aligned = align(observations, ensemble)
+    seen = aligned.interpolation @ (ensemble.scale[:, None] * vectors)
+    seen /= (aligned.interpolation @ ensemble.scale)[:, None]
+    sd = aligned.sd if aligned.cov is None else np.sqrt(aligned.cov.diagonal())
+    misfits = ((seen.T / (_UNSTATED_ERROR if sd is None else sd)) ** 2).sum(axis=1)
+    count = (np.cumsum(misfits[::-1]) > _NEGLIGIBLE_MISFIT).sum()
+    # The components left out also stand for the shapes that no run has shown yet, so few runs must spare some.
+    return int(max(1, min(count, MOST_COMPONENTS, 2 * ensemble.n_runs // 3)))
 
 
 def _checked_options(
@@ -186,4 +226,4 @@ def _first_plan(design: Any, bounds: Any, n_runs: int, running: dict, random_see
         design = latin_hypercube(bounds, count, log_inputs=running["log_inputs"], random_seed=seed)
     table = read_design(design, bounds, running["categorical"])
     space = input_space(table.dropna(), bounds, running["log_inputs"])
-    return Plan(seed, space, space.to_values(table), [len(table)], [])
+    return Plan(seed, space, space.to_values(table), [len(table)], [], {})

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_calib.data.inputs import InputSpace
-from pymc_calib.models.fit import Fit
+from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.sampling.arguments import seed_from
 from pymc_calib.storage.files import write_atomically
 from pymc_calib.storage.records import pack, unpack
@@ -21,13 +21,17 @@ _QUANTILES = (0.05, 0.5, 0.95)
 
 @dataclass
 class Plan:
-    """``sizes`` counts the rows by the end of each round, and ``summaries`` has each finished round's quantiles."""
+    """``sizes`` counts the rows by the end of each round, and ``summaries`` has each finished round's quantiles.
+
+    ``start`` is the parameters' variables at the best draw of the latest of those.
+    """
 
     seed: int
     space: InputSpace
     values: np.ndarray
     sizes: list[int]
     summaries: list[dict[str, np.ndarray]]
+    start: dict[str, np.ndarray]
 
     @classmethod
     def load(cls, folder: Path, random_seed: Any) -> Self | None:
@@ -63,8 +67,12 @@ class Plan:
                 f"n_runs is {n_runs}, but the design has {len(self.values)} rows already. Raise n_runs."
             )
 
-    def extend(self, batch: pd.DataFrame, fit: Fit) -> None:
-        """Add the runs that ``fit`` led to."""
+    def extend(self, batch: pd.DataFrame, idata: xr.DataTree) -> None:
+        """Add the runs that ``idata`` led to."""
+        fit = read_fit(idata)
+        best = np.unravel_index(idata["sample_stats"]["lp"].to_numpy().argmax(), fit.shape)
+        names = [source for source in fit.parameter_sources.values() if isinstance(source, str)]
+        self.start = {name: np.array(fit.values(name)[best]) for name in names}
         self.values = np.vstack([self.values, self.space.to_values(batch)])
         self.sizes.append(len(self.values))
         self.summaries.append(_summary(fit))

@@ -1,11 +1,10 @@
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import pymc_calib as pmc
+from pymc_calib.analysis.sequential import _n_visible_components
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -30,9 +29,7 @@ def calibrate(simulator, **options):
         "bounds": BOUNDS,
         "n_runs": 18,
         "batch_size": 6,
-        "model": partial(
-            pmc.calibration_model, priors=pmc.Priors(noise_precision=1.0), hyperparameters="mode"
-        ),
+        "model_options": {"priors": pmc.Priors(noise_precision=1.0), "hyperparameters": "mode"},
         "sample_options": {"draws": 500, "tune": 200, "chains": 2, "cores": 1},
         "random_seed": 0,
         "progressbar": False,
@@ -80,6 +77,13 @@ def test_it_resumes_with_no_run_made_twice(unbroken, tmp_path):
             calibrate(second, checkpoint=tmp_path / "runs", **change)
 
 
+@pytest.mark.parametrize(("sd", "expected"), [(1e-4, 3), (0.1, 2), (1000.0, 1)])
+def test_components_are_kept_if_the_observations_can_see_them(sd, expected):
+    outputs = np.random.default_rng(0).normal(size=(30, 3)) * [10, 1, 0.01]
+    ensemble = pmc.Ensemble(pmc.latin_hypercube(BOUNDS, 30, random_seed=0), outputs)
+    assert _n_visible_components(ensemble, pmc.Observations(np.zeros(3), sd=sd)) == expected
+
+
 def test_failed_runs_are_paid_for_once():
     simulator = Recorded(fails=lambda theta: theta[0] > 0.8)
     idata = calibrate(simulator, n_runs=12, design=pmc.latin_hypercube(BOUNDS, 10, random_seed=0))
@@ -95,7 +99,7 @@ def test_failed_runs_are_paid_for_once():
         ({"run_options": {"bounds": BOUNDS}}, "'replicates'"),
         ({"run_options": {"categorical": ["a"]}}, "design="),
         ({"batch_size": 0}, "from 1 up"),
-        ({"model": "calibration"}, "must be a function"),
+        ({"model_options": {"prior": None}}, "'priors'"),
         ({"n_runs": 2, "design": pd.DataFrame(np.eye(3, 2), columns=["a", "b"])}, "3 rows already"),
     ],
 )
