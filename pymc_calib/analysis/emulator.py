@@ -10,6 +10,7 @@ import xarray as xr
 
 from pymc_calib.analysis.labelling import Outputs, input_coords, unit_points
 from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.draws import covariance_root
@@ -198,13 +199,15 @@ class Emulator:
                 )
             weights = operation.compute(kernel.features(unit)[0], with_slopes=False)[0]
             return outputs.moments(weights[: self.n_components], weights[self.n_components :])
-        unit = pt.stack([to_unit(vector[column], space, column) for column in kernel.input_of_feature])
+        unit = pt.stack(
+            [to_unit(vector[column], space, column) for column in kernel.input_of_feature.tolist()]
+        )
         codes = kernel.category_of_feature
         weights = operation(pt.switch(codes < 0, unit, np.float64(CATEGORY_HEIGHT) * pt.eq(unit, codes)))[0]
         return outputs.moments(weights[: self.n_components], weights[self.n_components :], pt)
 
 
-def _as_vector(inputs: Any, space: Any) -> Tensor | None:
+def _as_vector(inputs: Any, space: InputSpace) -> Tensor | None:
     """Return the inputs in the design's order if any of them is part of a graph; otherwise None."""
     parts = (
         list(inputs.values())

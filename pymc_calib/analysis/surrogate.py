@@ -21,8 +21,8 @@ from pymc_calib.data.messages import warn
 from pymc_calib.models.abc_estimators import shrunk_covariance
 from pymc_calib.models.abc_likelihoods import check_count, checked_data, checked_epsilon, flattened, parts_of
 from pymc_calib.models.abc_term import Summary, statistics_of, summarise
+from pymc_calib.models.confinement import cut
 from pymc_calib.models.graphs import static_shape
-from pymc_calib.models.parameters import _cut
 from pymc_calib.simulators.batches import run_batch
 from pymc_calib.simulators.simulator import Simulator
 
@@ -191,7 +191,7 @@ class Surrogate:
             shape = static_shape(tensor)
             span = slice(start, start := start + math.prod(shape))
             lower, upper = space.lower[span].reshape(shape), space.upper[span].reshape(shape)
-            if not (any(part is rv for rv in model.free_RVs) and _cut(model, part, part.name, lower, upper)):
+            if not (any(part is rv for rv in model.free_RVs) and cut(model, part, part.name, lower, upper)):
                 conditions.append(pt.all((tensor >= lower) & (tensor <= upper)))
         if conditions:
             pm.Potential(f"{name}_bounds", pt.switch(pt.all(conditions), 0.0, -np.inf))

@@ -13,7 +13,7 @@ _SMALLEST_FLOOR = 1e-14
 
 
 class Imputation(NamedTuple):
-    """A gap's error is ``factors`` times its run's scores, of covariance ``doubts``, plus noise of variance ``floor``."""
+    """A gap errs by ``factors`` times scores of covariance ``doubts``, plus noise of variance ``floor``."""
 
     values: np.ndarray
     missing: np.ndarray

@@ -71,17 +71,18 @@ def maximise(
     log_density: LogDensity, start: np.ndarray, bounds: np.ndarray, *, tolerance: float, scale: float = 1.0
 ) -> tuple[float, np.ndarray]:
     """Return the highest value found, and where. Dividing by ``scale`` should make the gradient about 1."""
-    best = [-math.inf, start]
+    highest, best = -math.inf, start
 
     def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal highest, best
         value, gradient = log_density(position)
-        if value > best[0]:
-            best[:] = value, position.copy()
+        if value > highest:
+            highest, best = value, position.copy()
         if value > -math.inf:
             return -value / scale, -gradient / scale
         # L-BFGS-B stops at an infinite cost, but backs away from a high one.
-        return (1.0 - best[0] / scale if best[0] > -math.inf else 0.0), np.zeros(len(position))
+        return (1.0 - highest / scale if highest > -math.inf else 0.0), np.zeros(len(position))
 
     options = {"gtol": tolerance, "ftol": tolerance / 100, "maxfun": 200, "maxcor": 20}
     minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds.T, options=options)
-    return best[0], best[1]
+    return highest, best

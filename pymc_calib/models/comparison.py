@@ -84,7 +84,7 @@ class Comparison:
         n_shapes = 0 if self.discrepancy is None else self.discrepancy.n_shapes
         n_latents = self.emulation.vectors.shape[1] + n_shapes
         n_rows = int(np.minimum(np.bincount(aligned.experiment), n_latents).sum())
-        what = f"A calibration of {self.n_experiments:,} experiments with {n_latents:,} components and discrepancy shapes"
+        what = f"A calibration of {self.n_experiments:,} experiments with {n_latents:,} basis vectors"
         remedy = (
             "Lower n_components, give the discrepancy fewer shapes, or merge experiments with like controls."
         )

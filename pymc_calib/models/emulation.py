@@ -77,7 +77,8 @@ class Emulation:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        return cls(**record | {"ensemble": Ensemble.from_record(record["ensemble"])})
+        options = {name: value for name, value in record.items() if name != "ensemble"}
+        return cls(Ensemble.from_record(record["ensemble"]), **options)
 
 
 def set_up_emulation(

@@ -129,5 +129,6 @@ def _as_correlation_prior(prior: Any) -> Any:
     if is_distribution(prior) and isinstance(prior.owner.op, pm.Beta):
         parameters = prior.owner.op.dist_params(prior.owner)
         if all(isinstance(each, Constant) and each.data.size == 1 for each in parameters):
-            return CorrelationPrior(*(each.data.item() for each in parameters), flat_above=None)
+            alpha, beta = (each.data.item() for each in parameters)
+            return CorrelationPrior(alpha, beta, flat_above=None)
     return prior

@@ -69,7 +69,7 @@ class ModeFinder:
             return value + own, np.array([own_slope - slope * variance])
 
         bounds = np.array([[prior.lower], [prior.upper]])
-        start = max(np.linspace(*bounds, 200), key=lambda logs: log_posterior(logs)[0])
+        start = max(np.linspace(bounds[0], bounds[1], 200), key=lambda logs: log_posterior(logs)[0])
         return math.exp(
             -maximise(log_posterior, start, bounds, tolerance=1e-6, scale=runs.residual_count + 1)[1][0]
         )

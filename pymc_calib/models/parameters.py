@@ -6,25 +6,24 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import Interval
-from pymc.pytensorf import compile as compile_graph
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
 
+from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names, variable_names
 from pymc_calib.gp.kernel import CATEGORY_HEIGHT
 from pymc_calib.models.comparison import Comparison
+from pymc_calib.models.confinement import cut, prior_draws_within, start_where
 from pymc_calib.models.distributions import LogUniform, Tensor
-from pymc_calib.models.graphs import INTERPRETED, is_distribution, refuse_foreign, static_shape, support
-from pymc_calib.simulators.simulator import simulators_behind
+from pymc_calib.models.graphs import is_distribution, refuse_foreign, static_shape
 from pymc_calib.storage.records import Record
 
-_PRIOR_DRAWS = 1000
 _OUR_NAMES = (
     *("rho", "log_beta", "weight_precision", "nugget_precision", "residual_precision", "noise_precision"),
     *("discrepancy_rho", "discrepancy_log_beta", "discrepancy_precision", "emulator_draw", "modular"),
-    *("component", "input", "control", "noise_group", "experiment", "record", "likelihood", "bounds"),
+    *("component", "input", "control", "noise_group", "record", "likelihood", "bounds"),
 )
 
 
@@ -38,18 +37,20 @@ class Parameters:
     def __init__(self, model: pm.Model, comparison: Comparison, given: Mapping[str, Any] | None) -> None:
         self._model, self._comparison = model, comparison
         self._inputs = comparison.emulation.ensemble.inputs
+        self._prefix = model.prefix and f"{model.prefix}::"
         self.sources: Record = {}
         self.prior_draws: Record = {}
         self._conditions: dict[str, Tensor] = {}
         chosen = self._by_name(given)
         names = self._variable_names(chosen)
         self._values = {
-            name: self._add(name, names[name], chosen.get(name)) for name in comparison.parameter_names
+            name: self._add(name, names.get(name, name), chosen.get(name))
+            for name in comparison.parameter_names
         }
         if self._conditions:
             inside = pt.all(pt.stack(list(self._conditions.values())))
             pm.Potential("calib_bounds", pt.switch(inside, np.float64(0), -np.inf))
-        self._draw_priors([name for name, value in chosen.items() if isinstance(value, Variable)])
+            start_where(model.root, self._conditions)
 
     def _by_name(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if given is not None and not hasattr(given, "items"):
@@ -66,33 +67,27 @@ class Parameters:
         return chosen
 
     def _variable_names(self, chosen: dict[str, Any]) -> dict[str, str]:
-        model = self._model
-        own = {value.name for name, value in chosen.items() if self._is_own(name, value)}
+        root, prefix = self._model.root, self._prefix
         existing = {
-            model.name_of(name)
-            for name in [*model.root.named_vars, *model.root.coords]
-            if name == model.name_for(name)
+            name.removeprefix(prefix) for name in [*root.named_vars, *root.coords] if name.startswith(prefix)
         }
+        for name in self._comparison.parameter_names:
+            if chosen.get(name) is None and prefix + name in root.named_vars:
+                raise ValueError(
+                    f"The model already has a variable named {name!r}. To calibrate with it, pass "
+                    f"parameters={{{name!r}: variable}}. To keep two apart, give this calibration a name=."
+                )
+        own = {name for name, value in chosen.items() if self._is_own(name, value)}
         needed = [
             name for name in self._comparison.parameter_names if isinstance(chosen.get(name), Variable | None)
         ]
-        if forgotten := [
-            name
-            for name in needed
-            if name not in chosen and model.name_for("x")[:-1] + name in model.root.named_vars
-        ]:
-            raise ValueError(
-                f"The model already has a variable named {forgotten[0]!r}. To calibrate with it, pass "
-                f"parameters={{{forgotten[0]!r}: variable}}. To keep two apart, give this calibration a name=."
-            )
-        taken = (existing - {model.name_of(name) for name in own}) | {f"calib_{name}" for name in _OUR_NAMES}
-        return dict.fromkeys(self._comparison.parameter_names, "") | variable_names(needed, taken=taken)
+        return variable_names(needed, taken=(existing - own) | {f"calib_{name}" for name in _OUR_NAMES})
 
     def _is_own(self, name: str, value: Any) -> bool:
         """Whether ``value`` is a variable that the posterior will hold under this input's name."""
-        model = self._model
-        recorded = isinstance(value, Variable) and value in [*model.root.free_RVs, *model.root.deterministics]
-        return recorded and value.name == model.name_for("x")[:-1] + name
+        root = self._model.root
+        is_recorded = isinstance(value, Variable) and value in [*root.free_RVs, *root.deterministics]
+        return is_recorded and value.name == self._prefix + name
 
     def _add(self, name: str, label: str, value: Any) -> Tensor:
         column = self._inputs.find(name)
@@ -135,72 +130,30 @@ class Parameters:
     def _users(self, name: str, label: str, value: Tensor, lower: float, upper: float) -> Tensor:
         model = self._model
         refuse_foreign(model, value, f"parameters[{name!r}]")
-        is_own, is_new = self._is_own(name, value), is_distribution(value)
+        is_recorded = self._is_own(name, value) or is_distribution(value)
+        if is_distribution(value):
+            # A copy, so that one distribution can serve several parameters independently.
+            value = model.register_rv(change_dist_size(value, (), expand=True), label)
         tensor = pt.as_tensor(value, allow_xtensor_conversion=True)
         self._check_shape(name, static_shape(tensor))
         if name in self._inputs.categories and np.dtype(value.dtype).kind == "f":
             raise ValueError(
                 f"{name!r} is categorical, so its variable must be a whole number, such as a pm.Categorical."
             )
-        if is_new:
-            # A copy, so that one distribution can serve several parameters independently.
-            value = tensor = model.register_rv(
-                pm.distributions.shape_utils.change_dist_size(value, (), expand=True), label
-            )
-        if not (value in model.root.free_RVs and _cut(model.root, value, name, lower, upper)):
-            self._conditions[name] = pt.all((tensor >= lower) & (tensor <= upper))
-        if is_own or is_new:
+        if not cut(model.root, value, name, lower, upper):
+            inside = pt.all((tensor >= lower) & (tensor <= upper))
+            self._conditions[f"{name!r}, whose bounds are ({lower}, {upper}),"] = inside
+        self.prior_draws[name] = prior_draws_within(tensor, lower, upper)
+        if is_recorded:
             return tensor if tensor.name else tensor.copy(value.name)
         return pm.Deterministic(label, tensor, dims=model.root.named_vars_to_dims.get(value.name))
-
-    def _draw_priors(self, names: list[str]) -> None:
-        """Keep draws of the user's priors for the analyses, and use one to move the start within the bounds."""
-        root = self._model.root
-        for name in names:
-            value, (lower, upper) = self._values[name], self._bounds(name)
-            parents = [rv for rv in root.free_RVs if rv in set(ancestors([value]))]
-            draws = _prior_draws([value, *parents])
-            inside = [draw for draw in draws if ((draw[0] >= lower) & (draw[0] <= upper)).all()]
-            self.prior_draws[name] = np.array([draw[0] for draw in inside], dtype=float).ravel()
-        if self._conditions:
-            self._start_inside()
-
-    def _bounds(self, name: str) -> tuple[float, float]:
-        column = self._inputs.find(name)
-        return self._inputs.lower[column], self._inputs.upper[column]
-
-    def _start_inside(self) -> None:
-        root, conditions = self._model.root, pt.stack(list(self._conditions.values()))
-        at_start = root.compile_fn(
-            root.replace_rvs_by_values([conditions])[0],
-            inputs=root.value_vars,
-            mode=INTERPRETED,
-            on_unused_input="ignore",
-        )(root.initial_point(0))
-        if at_start.all():
-            return
-        parents = [rv for rv in root.free_RVs if rv in set(ancestors([conditions]))]
-        for met, *values in _prior_draws([conditions, *parents], 20 * _PRIOR_DRAWS):
-            if met.all() and all(map(self._is_allowed, parents, values)):
-                for parent, value in zip(parents, values, strict=True):
-                    root.set_initval(parent, value)
-                return
-        name = list(self._conditions)[at_start.argmin()]
-        raise ValueError(
-            f"The prior of {name!r} starts outside its bounds {tuple(map(float, self._bounds(name)))}, and no draw of it fell "
-            "inside. Check the units, or give its variables an initval= that lies inside."
-        )
-
-    def _is_allowed(self, variable: Tensor, value: np.ndarray) -> bool:
-        ends = support(variable, self._model.root.rvs_to_transforms[variable])
-        return ends is None or bool(((value > ends[0]) & (value < ends[1])).all())
 
     def points(self) -> Tensor:
         """Return each experiment's inputs as the kernel's features, raveled."""
         inputs, aligned = self._inputs, self._comparison.aligned
         kernel, ones = self._comparison.emulation.kernel, np.ones(self._comparison.n_experiments)
         columns = []
-        for column, code in zip(kernel.input_of_feature, kernel.category_of_feature, strict=True):
+        for column, code in zip(kernel.input_of_feature.tolist(), kernel.category_of_feature, strict=True):
             name = inputs.names[column]
             if name in aligned.control_names:
                 unit = pt.constant(aligned.unit_controls[:, aligned.control_names.index(name)])
@@ -210,59 +163,10 @@ class Parameters:
         return pt.stack(columns, axis=1).ravel()
 
 
-def to_unit(value: Tensor, inputs: Any, column: int) -> Tensor:
+def to_unit(value: Tensor, inputs: InputSpace, column: int) -> Tensor:
     """Map one input to the unit interval, in a graph. A category keeps its code."""
     ends = np.array([inputs.lower[column], inputs.upper[column]])
     if inputs.names[column] in inputs.categories:
         return value
     value, ends = (pt.log(value), np.log(ends)) if inputs.log[column] else (value, ends)
     return (value - ends[0]) / (ends[1] - ends[0])
-
-
-def _cut(model: pm.Model, variable: Tensor, name: str, lower: float, upper: float) -> bool:
-    """Keep a free variable within bounds through its transform, if that can be done."""
-    ends = (
-        support(variable, model.rvs_to_transforms[variable])
-        if isinstance(variable, pt.TensorVariable)
-        else None
-    )
-    if ends is None:
-        return False
-    if np.all((ends[0] >= lower) & (ends[1] <= upper)):
-        return True
-    new_lower, new_upper = np.maximum(ends[0], lower, dtype=float), np.minimum(ends[1], upper, dtype=float)
-    if np.any(new_lower >= new_upper):
-        raise ValueError(
-            f"The prior of {name!r} lies wholly outside its bounds ({lower}, {upper}). Check the units."
-        )
-    (current,) = model.replace_rvs_by_values([variable])
-    start = model.compile_fn(current, inputs=model.value_vars, mode=INTERPRETED, on_unused_input="ignore")(
-        model.initial_point(0)
-    )
-    del model.values_to_rvs[model.rvs_to_values[variable]]
-    transform = Interval(bounds_fn=_FixedBounds(new_lower, new_upper))
-    model.create_value_var(variable, default_transform=None, transform=transform)
-    margin = (new_upper - new_lower) / 20
-    if not np.all((start > new_lower + margin / 100) & (start < new_upper - margin / 100)):
-        model.set_initval(variable, np.clip(start, new_lower + margin, new_upper - margin))
-    return True
-
-
-class _FixedBounds:
-    def __init__(self, lower: np.ndarray, upper: np.ndarray) -> None:
-        self._ends = lower, upper
-
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return pt.constant(self._ends[0]), pt.constant(self._ends[1])
-
-
-def _prior_draws(variables: list[Tensor], count: int = _PRIOR_DRAWS) -> Any:
-    """Yield joint draws; none for an improper prior, or one that would call a simulator."""
-    if simulators_behind(variables):
-        return
-    draw = compile_graph([], variables, random_seed=0, mode=INTERPRETED)
-    try:
-        for _ in range(count):
-            yield [np.array(value) for value in draw()]
-    except NotImplementedError:
-        return

@@ -201,8 +201,9 @@ def hardware():
     )
     blas = threadpoolctl.threadpool_info()[0]
     return (
-        f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB; {blas['internal_api']} "
-        f"{blas['version']} ({blas.get('architecture')}), one thread; Python {platform.python_version()}, PyMC {pm.__version__}"
+        f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB; "
+        f"{blas['internal_api']} {blas['version']} ({blas.get('architecture')}), one thread; "
+        f"Python {platform.python_version()}, PyMC {pm.__version__}"
     )
 
 

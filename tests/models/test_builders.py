@@ -261,7 +261,7 @@ def test_mistakes_about_the_enclosing_model_are_named():
     case = make_case()
     with pm.Model():
         foreign = pm.Uniform("t0", 0, 1)
-        with pytest.raises(ValueError, match="parameters={'t0': variable}"):
+        with pytest.raises(ValueError, match="'t0': variable"):
             case.model()
         case.model(parameters={"t0": foreign})
         with pytest.raises(ValueError, match="its own name="):

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
     """Find the posterior, so that even a chain with no warm-up starts in it. Return the moves' records too."""
     found, is_integer = survey(state), state.terms.is_integer[: state.terms.n_own]
     groups: dict[tuple[BlockName, ...], list[int]] = defaultdict(list)
-    for coordinate in np.flatnonzero(~is_integer):
+    for coordinate in np.flatnonzero(~is_integer).tolist():
         groups[found.blocks[coordinate]].append(coordinate)
     smooth, singles = np.array(groups.pop((), []), dtype=int), []
     for blocks, members in sorted(groups.items(), key=lambda group: -len(group[0])):
@@ -70,7 +71,12 @@ class Chain:
 
     def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, dict[str, float]]:
         statistics = {}
-        for name, family in zip(STATISTICS, (self._blocks, self._joint, self._gradient), strict=True):
+        families: list[Sequence[BlockMoves | JointMoves | GradientMoves]] = [
+            self._blocks,
+            self._joint,
+            self._gradient,
+        ]
+        for name, family in zip(STATISTICS, families, strict=True):
             rates = []
             for moves in family:
                 state, rate = moves.move(state, phase, rng)

@@ -40,7 +40,7 @@ class Part:
             self.blocks = self.blocks or likelihood.runs.blocks(self.inputs.hyper)
         elif not self.blocks:
             self.blocks = base.blocks.copy()
-            for component in np.flatnonzero((self.inputs.hyper != base.inputs.hyper).any(axis=1)):
+            for component in np.flatnonzero((self.inputs.hyper != base.inputs.hyper).any(axis=1)).tolist():
                 self.blocks[component] = likelihood.runs.block(component, self.inputs.hyper[component])
         self.runs_logp = likelihood.runs_logp(self.blocks)
 

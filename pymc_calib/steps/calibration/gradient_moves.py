@@ -72,7 +72,7 @@ class GradientMoves:
             if not momentum @ momentum / 2 - logp - energy < _DIVERGENCE:
                 return state, -math.inf
         end = state.moved(self._coordinates, values)
-        return end, energy + end.logp - momentum @ momentum / 2
+        return end, float(energy + end.logp - momentum @ momentum / 2)
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """Whiten so that positions and gradients vary alike, which is exact for a normal however little it moved."""

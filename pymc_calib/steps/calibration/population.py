@@ -58,7 +58,7 @@ def mutate(
     for _ in range(most_moves):
         proposed = mixture.perturb(points, step, rng)
         is_fresh = rng.random(len(points)) < (0.5 if step == 1 else 0.1)
-        proposed[is_fresh] = mixture.draw(is_fresh.sum(), rng)
+        proposed[is_fresh] = mixture.draw(int(is_fresh.sum()), rng)
         new_logp = log_densities(proposed)
         new_weight = tempered(proposed, new_logp) - mixture.log_density(proposed)
         moved = new_weight - weight > -rng.exponential(size=len(points))

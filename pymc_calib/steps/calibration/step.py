@@ -35,7 +35,7 @@ class CalibrationStep(ChainStep):
     name = "calibration"
     default_blocked = True
     default_tune_steps = 300
-    stats_dtypes_shapes: ClassVar = {name: (float, []) for name in ("lp", *STATISTICS)}
+    stats_dtypes_shapes: ClassVar[dict] = {name: (float, []) for name in ("lp", *STATISTICS)}
 
     def __init__(self, vars: Any = None, *, model: pm.Model | None = None) -> None:
         self._model = model = pm.modelcontext(model)
