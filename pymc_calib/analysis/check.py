@@ -16,7 +16,7 @@ from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit
 from pymc_calib.sampling.convergence import convergence_findings
 
-_MOST_DRAWS = 250
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_RESIDUALS = 50, 250, 5_000_000
 _LARGE_SHARE = 1 / 3
 
 
@@ -42,7 +42,8 @@ def check(idata: xr.DataTree, *, name: str | None = None) -> CalibrationCheck:
         ``observations`` and ``variance_share`` hold the numbers.
     """
     fit = read_calibration(idata, name)
-    step = math.ceil(math.prod(fit.shape) / _MOST_DRAWS)
+    count = np.clip(_MOST_RESIDUALS // len(fit.calibration.aligned.values), _FEWEST_DRAWS, _MOST_DRAWS)
+    step = math.ceil(math.prod(fit.shape) / count)
     thinned = replace(fit, posterior=fit.posterior.isel(draw=slice(0, None, step)))
     with one_blas_thread():
         residuals = Residuals._make(map(np.concatenate, zip(*residuals_by_chunk(thinned), strict=True)))

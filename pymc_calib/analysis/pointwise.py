@@ -40,7 +40,7 @@ def log_likelihood(idata: xr.DataTree, *, name: str | None = None) -> xr.DataTre
     check_fits_in_memory(
         2.0 * np.prod(shape, dtype=float),
         f"A log likelihood of shape {shape}",
-        "Pass fewer draws, with idata.isel(draw=slice(0, None, 10), missing_dims='ignore').",
+        "Pass fewer draws, with idata.isel(draw=slice(0, None, 10)).",
     )
     with one_blas_thread():
         chunks = [

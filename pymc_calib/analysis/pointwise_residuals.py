@@ -2,8 +2,8 @@
 
 Given a draw, the observations are one normal vector with residual r and precision P. Leaving out observation i
 gives a normal with variance 1 / P_ii, from whose mean it lies (P r)_i / P_ii away. P itself is never formed:
-each unit of experiments (see gp/projection.py) is rotated until only a few rows depend on its latents. The
-diagonal is then a sum of squares, and so stays accurate however small the errors are.
+each unit of experiments (see gp/projection.py) is rotated until only a few rows depend on its latents. Nothing
+is then subtracted from those rows' precision, so it stays accurate however small the errors are.
 """
 
 from collections.abc import Iterator
@@ -42,13 +42,13 @@ def residuals_by_chunk(fit: Fit) -> Iterator[Residuals]:
     data, projection = fit.calibration.measurements, fit.calibration.field.projection
     unit_of = data.experiment // projection.width
     units = [_Unit(data, np.flatnonzero(unit_of == unit), projection.width) for unit in np.unique(unit_of)]
-    size = projection.numbers_per_set + sum(unit.axes.size for unit in units)
+    size = projection.numbers_per_set + sum(unit.numbers_per_draw for unit in units)
     for mean, covariance, multipliers in _moments(fit, max(1, _NUMBERS_PER_CHUNK // size)):
         parts = [unit.reduce(multipliers) for unit in units]
         first = np.repeat(np.arange(len(units)) * projection.width, [unit.n_kept for unit in units])
         matrix = np.concatenate([part.matrix for part in parts], axis=1)
-        values = np.concatenate([part.values[:, : part.matrix.shape[1]] for part in parts], axis=1)
-        bordered = bordered_covariance(matrix, values, first, mean, covariance)
+        values = np.concatenate([part.values for part in parts], axis=1)
+        bordered = bordered_covariance(np.ascontiguousarray(matrix), values, first, mean, covariance)
         root = np.linalg.inv(np.linalg.cholesky(bordered[:, :-1, :-1]))
         solved = np.vecmat(np.matvec(root, bordered[:, -1, :-1]), root)
         out, start = np.empty((4, len(multipliers), len(data.values))), 0
@@ -76,15 +76,18 @@ def _moments(fit: Fit, count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.
 
 
 class _Reduced(NamedTuple):
-    """``transform`` takes a unit's rows to ``values``: ``matrix`` times the latents, then zeros, plus N(0, I)."""
+    """For some draws: ``transform`` takes a unit's rows to ``values``, ``matrix`` times the latents plus N(0, I)."""
 
     transform: np.ndarray
     matrix: np.ndarray
     values: np.ndarray
+    # What whitens the rows, given the latents, and the part of P r that no latents could change.
+    whitener: np.ndarray
+    unexplained: np.ndarray
 
 
 class _Unit:
-    """Entries whose errors are independent of all others, whitened and rotated onto ``axes`` (entries, rows)."""
+    """Entries whose errors are independent of all others, whitened and rotated onto axes (entries, rows)."""
 
     def __init__(self, data: Measurements, entries: np.ndarray, width: int) -> None:
         self.entries = entries = entries[np.argsort(data.group[entries], kind="stable")]
@@ -93,54 +96,79 @@ class _Unit:
         parts = [
             (is_own * part[entries, None]).reshape(len(entries), -1) for part in (data.discarded, data.basis)
         ]
-        if data.errors.ndim == 1:
-            self._whitener = 1 / data.errors[entries]
+        table = np.column_stack([*parts, data.values[entries]])
+        self._sd = data.errors[entries] if data.errors.ndim == 1 else None
+        if self._sd is not None:
+            self._rotate(table / self._sd[:, None], parts[0].shape[1])
+            self._stated_axes, self._stated_rest = self._axes / self._sd[:, None], self._rest / self._sd**2
         else:
             factor = np.linalg.cholesky(data.errors[np.ix_(entries, entries)])
-            self._whitener = solve_triangular(factor, np.eye(len(entries)), lower=True)
-        table = _times(self._whitener, np.column_stack([*parts, data.values[entries]]))
+            whitener = solve_triangular(factor, np.eye(len(entries)), lower=True)
+            self._rotate(whitener @ table, parts[0].shape[1])
+            self._stated_axes = whitener.T @ self._axes
+            rest = whitener - self._axes @ self._stated_axes.T
+            self._stated_rest = self._has_rest * np.vecdot(rest.T, rest.T)
+        self.n_kept = min(len(self._rows), parts[1].shape[1])
+        self.numbers_per_draw = len(entries) * (self.n_kept if self._extra.ndim == 1 else len(self._rows))
+
+    def _rotate(self, table: np.ndarray, n_discarded: int) -> None:
+        """Find the axes of the whitened [E B y], and on them the rows [B y] and the covariance E E'."""
         groups = np.unique(self._group)
         axes, triangles = zip(*(np.linalg.qr(table[self._group == group]) for group in groups), strict=True)
-        self.axes = block_diag(*axes)
+        self._axes = block_diag(*axes)
         self._row_group = np.repeat(groups, [len(triangle) for triangle in triangles])
-        discarded, self._rows = np.hsplit(np.vstack(triangles), [parts[0].shape[1]])
-        self._discarded_covariance = discarded @ discarded.T
-        self.n_kept = min(len(self._rows), parts[1].shape[1])
-        # Off the axes there is noise alone, and no residual.
-        has_rest = np.bincount(self._group)[self._group] > table.shape[1]
-        self._rest = has_rest * (1 - np.vecdot(self.axes, self.axes)).clip(min=0)
-        self._stated_axes = _times(self._whitener.T, self.axes)
-        if data.errors.ndim == 1:
-            self._stated_rest = self._rest * self._whitener**2
+        discarded, self._rows = np.hsplit(np.vstack(triangles), [n_discarded])
+        if len(groups) > 1:
+            self._extra = discarded @ discarded.T
         else:
-            rest = self._whitener - self.axes @ self._stated_axes.T
-            self._stated_rest = has_rest * np.vecdot(rest.T, rest.T)
+            # With one multiplier, one more rotation makes that covariance diagonal for every draw.
+            rotation, singular, _ = np.linalg.svd(discarded, full_matrices=len(discarded) > n_discarded)
+            self._axes, self._rows = self._axes @ rotation, rotation.T @ self._rows
+            self._extra = np.pad(singular**2, (0, len(discarded) - len(singular)))
+        # Off the axes there is noise alone, and no residual.
+        self._has_rest = np.bincount(self._group)[self._group] > table.shape[1]
+        self._rest = self._has_rest * (1 - np.vecdot(self._axes, self._axes)).clip(min=0)
 
     def reduce(self, multipliers: np.ndarray) -> _Reduced:
-        noise = np.eye(len(self._rows)) / multipliers[:, self._row_group, None]
-        whitener = np.linalg.inv(np.linalg.cholesky(noise + self._discarded_covariance))
-        rows = whitener @ self._rows
-        rotation, triangle = np.linalg.qr(rows[..., :-1], mode="complete")
-        matrix = triangle[:, : self.n_kept].reshape(len(rows), self.n_kept, self._width, -1)
-        return _Reduced(rotation.mT @ whitener, matrix, np.vecmat(rows[..., -1], rotation))
+        noise = 1 / multipliers[:, self._row_group, None]
+        if self._extra.ndim == 1:
+            whitener = 1 / np.sqrt(noise + self._extra[:, None])
+        else:
+            whitener = np.linalg.inv(np.linalg.cholesky(noise * np.eye(len(self._rows)) + self._extra))
+        rows = _times(whitener, self._rows)
+        axes, triangle = np.linalg.qr(rows[..., :-1])
+        values = np.vecmat(rows[..., -1], axes)
+        left = (self.n_kept < len(self._rows)) * (rows[..., -1] - np.matvec(axes, values))
+        back = _times(whitener if self._extra.ndim == 1 else whitener.mT, np.dstack([axes, left]))
+        matrix = triangle.reshape(len(rows), self.n_kept, self._width, -1)
+        return _Reduced(back[..., :-1].mT, matrix, values, whitener, back[..., -1])
 
     def spread(
         self, reduced: _Reduced, solved: np.ndarray, root: np.ndarray, multipliers: np.ndarray
     ) -> list[np.ndarray]:
         """Return the first four of :class:`Residuals`, given the kept rows' P r and columns of a root of P."""
-        kept, others = np.split(reduced.transform, [self.n_kept], axis=1)
-        on_rows = np.vecmat(solved, kept) + np.vecmat(reduced.values[:, self.n_kept :], others)
-        root = np.concatenate([np.linalg.qr(root, mode="r") @ kept, others], axis=1)
-        own = multipliers[:, self._group]
-        stated = root @ self._stated_axes.T
-        precision = np.einsum("dri,dri->di", stated, stated) + own * self._stated_rest
-        if self._whitener.ndim == 1:
-            freedom = precision / self._whitener**2 / own
+        on_rows = np.vecmat(solved, reduced.transform) + reduced.unexplained
+        root, own = np.linalg.qr(root, mode="r"), multipliers[:, self._group]
+        precision = self._diagonal(reduced, root, self._stated_axes) + own * self._stated_rest
+        if self._sd is None:
+            freedom = self._diagonal(reduced, root, self._axes) / own + self._rest
         else:
-            freedom = ((root @ self.axes.T) ** 2).sum(axis=1) / own + self._rest
-        return [on_rows @ self._stated_axes.T, precision, on_rows @ self.axes.T / own, freedom]
+            freedom = precision * self._sd**2 / own
+        return [on_rows @ self._stated_axes.T, precision, on_rows @ self._axes.T / own, freedom]
+
+    def _diagonal(self, reduced: _Reduced, root: np.ndarray, axes: np.ndarray) -> np.ndarray:
+        """Return the diagonal of the rows' precision, carried to the entries by ``axes``."""
+        kept = reduced.transform @ axes.T
+        diagonal = ((root @ kept) ** 2).sum(axis=1)
+        if self.n_kept == len(self._rows):
+            return diagonal
+        if self._extra.ndim == 1:
+            whole = reduced.whitener[..., 0] ** 2 @ axes.T**2
+        else:
+            whole = ((reduced.whitener @ axes.T) ** 2).sum(axis=1)
+        return diagonal + (whole - (kept**2).sum(axis=1)).clip(min=0)
 
 
-def _times(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Multiply by a matrix, which may be given as its diagonal."""
-    return matrix[:, None] * columns if matrix.ndim == 1 else matrix @ columns
+def _times(matrices: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Multiply by square matrices, which may be given as columns that hold their diagonals."""
+    return matrices * columns if matrices.shape[-1] == 1 else matrices @ columns

@@ -86,6 +86,17 @@ def test_reads_hyperparameters_that_were_held_at_their_mode(neighbours):
     np.testing.assert_allclose(densities(idata)[0], expected, rtol=1e-5)
 
 
+def test_reads_the_draws_of_a_saved_emulator_and_a_thinned_result():
+    case = make_case(**CASES["ragged experiments"])
+    saved, draws = result_of_case(case, 3)
+    model = pmc.calibration_model(saved, case.observations, priors=pmc.Priors(noise_precision=1.0))
+    idata = result_at(model, t0=[0.3] * 3, t1=[0.5] * 3, calib_emulator_draw=[2, 1, 0])
+    expected = [
+        left_out_densities(case.dense, draws[at][0] | {"noise": np.ones(1)}, [0.3, 0.5]) for at in (2, 0)
+    ]
+    np.testing.assert_allclose(densities(idata.isel(draw=slice(0, None, 2)))[0], expected, rtol=1e-6)
+
+
 def line(**options):
     design = pd.DataFrame({"slope": np.linspace(0, 2, 12)})
     logs = options.get("log_outputs", False)
