@@ -160,7 +160,8 @@ def _fit(
         model = calibration_model(ensemble, observations, **modelling)
         # The runs make the peak ever narrower, and so harder to find afresh.
         known = {variable.name: start[variable.name] for variable in model.free_RVs if variable.name in start}
-        return sample(model, **sampling | {"initvals": sampling["initvals"] or known}, random_seed=rng)
+        sampling = sampling | {"initvals": sampling["initvals"] or known}
+        return sample(model, **sampling, random_seed=rng)
 
     if is_last:
         return draw(modelling, sampling)
@@ -188,9 +189,9 @@ def _n_visible_components(ensemble: Ensemble, observations: Observations) -> int
     seen /= (aligned.interpolation @ ensemble.scale)[:, None]
     sd = aligned.sd if aligned.cov is None else np.sqrt(aligned.cov.diagonal())
     misfits = ((seen.T / (_UNSTATED_ERROR if sd is None else sd)) ** 2).sum(axis=1)
-    count = (np.cumsum(misfits[::-1]) > _NEGLIGIBLE_MISFIT).sum()
+    count = int((np.cumsum(misfits[::-1]) > _NEGLIGIBLE_MISFIT).sum())
     # The components left out also stand for the shapes that no run has shown yet, so few runs must spare some.
-    return int(max(1, min(count, MOST_COMPONENTS, 2 * ensemble.n_runs // 3)))
+    return max(1, min(count, MOST_COMPONENTS, 2 * ensemble.n_runs // 3))
 
 
 def _checked_options(
