@@ -12,7 +12,8 @@ from pymc_calib.analysis.pointwise_residuals import stated_variances
 from pymc_calib.models.fit import Fit
 
 _NO_NARROWER = 0.9
-_NEAR_BOUND = 0.1
+# The median distance to a bound, as a share of the range. A sound fit often has some parameter near one.
+_NEAR_BOUND, _PRESSED_ON_BOUND = 0.1, 0.02
 # The first decile of the distance to a bound, over its median. It is 0.15 if the density falls off exponentially,
 # 0.19 for a normal centred on the bound, and 0.25 for one centred one sd inside.
 _PILED = 0.25
@@ -96,20 +97,27 @@ def _width(entry: _Entry) -> float:
 
 
 def _bound_findings(fit: Fit, entries: list[_Entry]) -> list[Finding]:
-    piled = {
-        entry.label: f"{entry.label} ({side}, {fit.ensemble.bounds[entry.name][end]:.4g})"
-        for entry in entries
-        for end, side in enumerate(("lower", "upper"))
-        if not entry.is_category and _is_piled(np.abs(entry.unit - end), np.abs(entry.prior - end))
-    }
-    if not piled:
-        return []
-    message = (
-        f"The posterior piles up on a bound of {first_few(list(piled.values()), _MOST_NAMED)}. Unless that is a "
-        "physical limit, add runs beyond it. If such values make no sense, the parameter is making up for "
-        "something else: check the units, or add a discrepancy."
+    pressed: dict[str, str] = {}
+    near: dict[str, str] = {}
+    for entry in (entry for entry in entries if not entry.is_category):
+        for end, side in enumerate(("lower", "upper")):
+            if _is_piled(distance := np.abs(entry.unit - end), np.abs(entry.prior - end)):
+                own = pressed if np.median(distance) < _PRESSED_ON_BOUND else near
+                own[entry.label] = f"{entry.label} ({side}, {fit.ensemble.bounds[entry.name][end]:.4g})"
+    remedy = (
+        "Unless that is a physical limit, add runs beyond it. If such values make no sense, the parameter is "
+        "making up for something else: check the units, or add a discrepancy."
     )
-    return [Finding("at_bound", message, tuple(piled))]
+    return [
+        Finding(
+            "at_bound",
+            f"The posterior {verb} a bound of {first_few(list(own.values()), _MOST_NAMED)}. {remedy}",
+            tuple(own),
+            is_warning=own is pressed,
+        )
+        for own, verb in ((pressed, "piles up on"), (near, "is cut short by"))
+        if own
+    ]
 
 
 def _is_piled(distance: np.ndarray, prior_distance: np.ndarray) -> bool:

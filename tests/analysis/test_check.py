@@ -159,6 +159,13 @@ def test_a_pile_on_a_bound_is_told_from_a_peak_near_it_and_from_the_prior(
     assert found(idata).get("at_bound") == (("idle",) if is_piled else None)
 
 
+@pytest.mark.parametrize(("scale", "is_ok"), [(0.01, False), (0.08, True)])
+def test_only_a_tight_pile_is_a_warning(emulator, scale, is_ok):
+    draws = {"idle": np.random.default_rng(0).exponential(scale, N_DRAWS)}
+    report = pmc.check(line_result(emulator, data(), draws=draws))
+    assert ([own.kind for own in report.findings], report.ok) == (["at_bound"], is_ok)
+
+
 def test_width_is_measured_against_the_users_prior(emulator):
     draws = {"idle": np.random.default_rng(0).normal(0.5, 0.05, N_DRAWS)}
     assert "uninformed" not in found(line_result(emulator, data(), draws=draws))
