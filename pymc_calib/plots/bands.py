@@ -105,7 +105,7 @@ class Experiments:
         style = {"norm": norm, "cmap": "RdBu_r" if quantity.is_difference else "viridis"}
         panel.shade(axes[0], median, "median; circles: observed", **style)
         axes[0].scatter(*positions[:, own], c=observed, edgecolors="black", **style)
-        panel.shade(axes[1], upper - lower, "width of the band", cmap="Greys", vmin=0)
+        panel.shade(axes[1], upper - lower, "width of the band", cmap="Purples", vmin=0)
         for ax in axes:
             panel.label(ax, heading=quantity.name if label == UNNAMED else f"{quantity.name}\n{label}")
 

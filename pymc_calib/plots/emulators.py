@@ -13,7 +13,7 @@ from pymc_calib.plots.panels import Series, panels_of
 from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import fit_of
 
-_MOST_VECTORS = 8
+_MOST_VECTORS = 5
 _MOST_MAPS = 3
 _ROUNDING = 1e-12
 _RHO_TICKS = (0, 0.5, 0.9, 0.99, 1)
@@ -26,7 +26,7 @@ def basis(
 ) -> np.ndarray:
     """Draw the shapes of the leading basis vectors, and the share of the runs' variance that the basis leaves out.
 
-    Each vector is standardised and scaled to a largest entry of 1. Up to eight are drawn, or three as maps.
+    Each vector is standardised and scaled to a largest entry of 1. Up to five are drawn, or three as maps.
 
     Parameters
     ----------

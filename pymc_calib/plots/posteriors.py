@@ -118,7 +118,7 @@ def _zoomed(whole: Scale, draws: np.ndarray, margin: float = 0.25) -> Scale:
     if whole.limits is None:
         return whole
     lower, upper = whole.straightened(whole.limits)
-    least, most = whole.straightened([draws.min(), draws.max()])
+    least, most = whole.straightened(np.quantile(draws, [0.001, 0.999]))
     if not 0 < most - least < (upper - lower) / 2:
         return whole
     ends = whole.unstraightened([least - margin * (most - least), most + margin * (most - least)])

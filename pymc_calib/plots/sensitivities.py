@@ -25,6 +25,7 @@ from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import Names, checked_analysis, chosen, index_of
 
 _MOST_MAPS = 4
+_LONG_NAME = 28
 
 
 def sensitivity(result: xr.Dataset, *, series: Series = None, figure: FigureBase | None = None) -> np.ndarray:
@@ -49,7 +50,7 @@ def sensitivity(result: xr.Dataset, *, series: Series = None, figure: FigureBase
     panels = panels_of(index_of(result), series) if result.sizes["output"] > 1 else []
     leading = np.argsort(-result["total"].mean("draw").to_numpy())[:_MOST_MAPS]
     count = 2 + sum(len(leading) if panel.is_map else 1 for panel in panels)
-    is_long = max(map(len, names)) > 28
+    is_long = max(map(len, names)) > _LONG_NAME
     size = 5.6 if is_long else 4.2, max(3.2, (0.7 if is_long else 0.3) * len(names))
     axes = grid(figure, 1, 3, size) if count == 3 else grid(figure, -(-count // 2), 2, size)
     _bars(axes[0, 0], result, names)
@@ -83,7 +84,7 @@ def _bars(ax: Axes, result: xr.Dataset, names: list[str]) -> None:
     Scale("", ticks=names).apply(ax, "y")
     ax.invert_yaxis()
     ax.set_xlabel("share of the variance")
-    ax.legend(fontsize="small", frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.98))
+    ax.legend(fontsize="small", frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def _interactions(ax: Axes, result: xr.Dataset, names: list[str]) -> None:
@@ -99,8 +100,13 @@ def _interactions(ax: Axes, result: xr.Dataset, names: list[str]) -> None:
         ),
         "share of the variance",
     )
-    for side in ("x", "y"):
-        Scale("", ticks=names).apply(ax, side)
+    if max(map(len, names)) > _LONG_NAME:
+        # Slanted labels of several lines would overprint each other.
+        Scale("", ticks=range(1, len(names) + 1)).apply(ax, "x")
+        Scale("", ticks=[f"{name} ({number})" for number, name in enumerate(names, 1)]).apply(ax, "y")
+    else:
+        for side in ("x", "y"):
+            Scale("", ticks=names).apply(ax, side)
     ax.invert_yaxis()
     title(ax, "interactions of pairs")
 
