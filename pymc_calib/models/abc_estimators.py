@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from numba import njit
 from scipy.linalg.lapack import dtrtrs
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -63,6 +65,34 @@ def normal_log_density(residuals: np.ndarray, covariance: np.ndarray) -> np.ndar
     return -0.5 * (np.einsum("sj,sj->s", whitened, whitened) + len(sd) * LOG_TWO_PI) - np.log(sd).sum()
 
 
+# On a few short rows, NumPy's cost for each operation would exceed that of many simulators.
+@njit(cache=True)
+def _valid_rows(statistics: np.ndarray) -> np.ndarray:
+    valid, count = np.empty(statistics.shape), 0
+    for row in range(len(statistics)):
+        is_finite = True
+        for column in range(statistics.shape[1]):
+            valid[count, column] = statistics[row, column]
+            is_finite &= math.isfinite(statistics[row, column])
+        count += is_finite
+    return valid[:count]
+
+
+@njit(cache=True)
+def _diagonal_synthetic(statistics: np.ndarray, observed: np.ndarray, tolerance: np.ndarray) -> float:
+    total = 0.0
+    for column in range(len(observed)):
+        first, mean, square = statistics[0, column], 0.0, 0.0
+        for value in statistics[:, column]:
+            mean += (value - first) / len(statistics)
+            square += (value - first) ** 2 / len(statistics)
+        variance = square - mean**2 + tolerance[column]
+        if not variance > 0:
+            return -math.inf
+        total -= ((observed[column] - first - mean) ** 2 / variance + math.log(variance) + LOG_TWO_PI) / 2
+    return total
+
+
 def log_mean_exp(values: np.ndarray) -> float:
     return float(np.logaddexp.reduce(values)) - math.log(len(values))
 
@@ -85,7 +115,7 @@ class Estimator(ABC):
 
         The data came from a run that did not fail, so that share is a factor of their likelihood.
         """
-        valid = statistics[np.isfinite(statistics).all(axis=1)]
+        valid = _valid_rows(statistics)
         if len(valid) < self.fewest_valid:
             return -math.inf
         with np.errstate(over="ignore", invalid="ignore"):
@@ -96,7 +126,7 @@ class Estimator(ABC):
     def log_density(self, statistics: np.ndarray) -> float:
         """Return the estimate from rows that are all valid."""
 
-    @property
+    @cached_property
     def tolerance_variance(self) -> np.ndarray:
         """The variance that the tolerance adds to each statistic."""
         return self.epsilon**2
@@ -121,7 +151,7 @@ class BallKernel(Estimator):
         log_volume = half * math.log(math.pi) - math.lgamma(half + 1) + np.log(self.epsilon).sum()
         return math.log(share) - log_volume if share else -math.inf
 
-    @property
+    @cached_property
     def tolerance_variance(self) -> np.ndarray:
         return self.epsilon**2 / (len(self.observed) + 2)
 
@@ -130,6 +160,8 @@ class SyntheticNormal(Estimator):
     fewest_valid = 2
 
     def log_density(self, statistics: np.ndarray) -> float:
+        if self.covariance == "diagonal":
+            return _diagonal_synthetic(statistics, self.observed, self.tolerance_variance)
         covariance = add_variances(self.spread(statistics), self.tolerance_variance)
         residual = self.observed - statistics.sum(axis=0, keepdims=True) / len(statistics)
         return float(normal_log_density(residual, covariance)[0])

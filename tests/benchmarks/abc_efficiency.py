@@ -47,7 +47,7 @@ def overhead():
 
     header("Simulator at D = 10", "Our µs a call, warm-up included", "Target")
     for is_vectorized in (True, False):
-        function = timed if is_vectorized else lambda theta, rng: timed(theta[None], [rng])
+        function = timed if is_vectorized else lambda theta, rng: timed(theta[None], [rng])[0]
         problem.simulator = pmc.Simulator(function, shape=10, stochastic=True, vectorized=is_vectorized)
         model = problem.model()
         step = pmc.HamiltonianABC(model=model)

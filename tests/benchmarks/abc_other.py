@@ -90,9 +90,9 @@ if __name__ == "__main__":
     for problem in (predator_prey, g_and_k, narrow_kernel):
         model, truth = problem()
         for label, step, draws in [
-            ("HamiltonianABC", pmc.HamiltonianABC(model=model), 1000),
-            ("ABCMetropolis", pmc.ABCMetropolis(model=model), 3000),
-            ("ABCMetropolis, sticky", pmc.ABCMetropolis(method="sticky", model=model), 3000),
+            ("HamiltonianABC", pmc.HamiltonianABC(model=model), 700),
+            ("ABCMetropolis", pmc.ABCMetropolis(model=model), 2000),
+            ("ABCMetropolis, sticky", pmc.ABCMetropolis(method="sticky", model=model), 2000),
         ]:
             run = measure(model, step, draws=draws, chains=2)
             truth = truth or (run.draws.mean((0, 1)), run.draws.std((0, 1)))

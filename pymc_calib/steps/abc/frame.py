@@ -47,7 +47,7 @@ class Frame:
         return _apply(self.inverse, positions - self.centre)
 
     def squared_distance(self, first: np.ndarray, second: np.ndarray) -> float:
-        return float(np.sum(_apply(self.inverse, first - second) ** 2))
+        return float((_apply(self.inverse, first - second) ** 2).sum())
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
         """Turn a gradient in the position into one in ``u``."""

@@ -29,7 +29,9 @@ def _refresh_slots(chain: Chain, index: int, slots: np.ndarray) -> list[bool]:
     offered = draw_seeds(chain.rng, len(slots))
     # A learned force needs each new seed's run at the anchor point, which goes in the same batch.
     thetas = [state.thetas[index], *([anchors[index]["theta"]] if anchors else [])]
-    runs = chain.target.simulate(index, np.repeat(thetas, len(slots), axis=0), np.tile(offered, len(thetas)))
+    runs = chain.target.simulate(
+        index, np.array(thetas).repeat(len(slots), axis=0), np.concatenate([offered] * len(thetas))
+    )
     seeds, statistics, current = (
         state.seeds[index].copy(),
         state.statistics[index],

@@ -130,10 +130,10 @@ class Target:
 
     def simulate(self, index: int, thetas: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Run one term's simulator as one batch. ``thetas`` is one vector, or a row for each seed."""
-        rows = np.tile(thetas, (len(seeds), 1)) if thetas.ndim == 1 else thetas
+        rows = thetas[None].repeat(len(seeds), axis=0) if thetas.ndim == 1 else thetas
         statistics = self.terms[index].simulate(rows, seeds)
         self.calls += len(seeds)
-        self.failures += int(np.isnan(statistics[:, 0]).sum())
+        self.failures += int(np.count_nonzero(np.isnan(statistics[:, 0])))
         return statistics
 
     def simulate_grid(self, index: int, evaluations: Sequence[Evaluation], seeds: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ def leap(chain: Chain, *, sticky: bool) -> float:
 def sweep_integers(chain: Chain, *, sticky: bool) -> None:
     """Try a jump of at least one in each integer. Half of the jumps take the correlated variables along."""
     integer = chain.target.integer
-    for index in np.flatnonzero(integer):
+    for index in integer.nonzero()[0]:
         direction = chain.frame.companions(index, integer) * (chain.rng.random() < 0.5)
         direction[index] = 1
         jump = chain.rng.normal(0, max(1.5 * chain.frame.sd[index], 0.5))

@@ -3,9 +3,11 @@
 A seed's *anchor* is its run at one fixed point. For a smooth simulator it predicts that seed's noise elsewhere.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numba import njit
 
 from pymc_calib.models.abc_estimators import Estimator, add_variances
 from pymc_calib.steps.abc.polynomial import Polynomial, regress
@@ -16,7 +18,7 @@ _OUTLIER_SDS = 8
 
 @dataclass(frozen=True)
 class Moments:
-    """In the paper's terms: m(u), λ, C/2, the noise at ``u = 0``, and the anchors' mean and limits."""
+    """``persistence`` is the coefficient on the anchor, and ``noise`` the covariance at ``u = 0``."""
 
     mean: Record
     persistence: np.ndarray
@@ -26,11 +28,11 @@ class Moments:
     anchor_limits: np.ndarray
 
     def given(self, anchors: np.ndarray, estimator: Estimator) -> tuple[np.ndarray, np.ndarray]:
-        """Return the offset of the seeds' mean from m(0), and their covariance there."""
+        """Return the offset of the seeds' mean from ``mean`` at ``u = 0``, and their covariance there."""
         valid = anchors[np.isfinite(anchors[:, 0])]
         if not len(valid):
             return np.zeros(len(self.persistence)), self.noise
-        deviations = self.persistence * (np.clip(valid, *self.anchor_limits) - self.anchor_mean)
+        deviations = self.persistence * (valid.clip(*self.anchor_limits) - self.anchor_mean)
         unexplained = _rescaled(self.noise, np.sqrt(1 - self.persistence**2))
         return deviations.sum(axis=0) / len(valid), estimator.spread(deviations) + unexplained
 
@@ -60,21 +62,37 @@ def normal_force(
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """Return the log of N(y | mean + s offset, s spread s + ε²), where s = exp(log_sd), up to a constant,
     and its derivatives in ``mean`` and in ``log_sd``."""
+    force = _diagonal_force if spread.ndim == 1 else _full_force
+    return force(estimator.observed - mean, estimator.tolerance_variance, offset, spread, log_sd)
+
+
+@njit(cache=True, error_model="numpy")
+def _diagonal_force(
+    gap: np.ndarray, tolerance: np.ndarray, offset: np.ndarray, spread: np.ndarray, log_sd: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    value, pull, by_log_sd = 0.0, np.empty(len(gap)), np.empty(len(gap))
+    for j in range(len(gap)):
+        sd = math.exp(log_sd[j])
+        shift, noise = sd * offset[j], sd**2 * spread[j]
+        residual, variance = gap[j] - shift, noise + tolerance[j]
+        pull[j] = residual / variance
+        by_log_sd[j] = pull[j] * shift + (pull[j] ** 2 - 1 / variance) * noise
+        value -= (residual * pull[j] + math.log(variance)) / 2
+    return value, pull, by_log_sd
+
+
+def _full_force(
+    gap: np.ndarray, tolerance: np.ndarray, offset: np.ndarray, spread: np.ndarray, log_sd: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
     sd = np.exp(log_sd)
     shift, noise = sd * offset, _rescaled(spread, sd)
-    residual = estimator.observed - mean - shift
-    covariance = add_variances(noise, estimator.tolerance_variance)
-    if covariance.ndim == 1:
-        pull = residual / covariance
-        log_determinant = np.log(covariance).sum()
-        widening = (pull**2 - 1 / covariance) * noise
-    else:
-        sign, log_determinant = np.linalg.slogdet(covariance)
-        if not (sign > 0 and np.isfinite(log_determinant)):
-            return np.nan, residual, residual
-        precision = np.linalg.inv(covariance)
-        pull = precision @ residual
-        widening = pull * (noise @ pull) - (precision * noise).sum(axis=1)
+    residual, covariance = gap - shift, add_variances(noise, tolerance)
+    sign, log_determinant = np.linalg.slogdet(covariance)
+    if not (sign > 0 and math.isfinite(log_determinant)):
+        return math.nan, residual, residual
+    precision = np.linalg.inv(covariance)
+    pull = precision @ residual
+    widening = pull * (noise @ pull) - (precision * noise).sum(axis=1)
     return -0.5 * float(residual @ pull + log_determinant), pull, pull * shift + widening
 
 
