@@ -191,7 +191,7 @@ def test_missing_values_are_dropped_with_one_warning(design, outputs):
 
 @pytest.mark.parametrize("form", [np.asanyarray, list])
 def test_masked_values_are_missing(form, design, outputs):
-    masked = form(np.ma.masked_equal(with_cell(outputs, -999), -999))
+    masked = form(np.ma.masked_equal(with_cell(outputs, -999).to_numpy(), -999))
     with pytest.warns(UserWarning, match=r"1 run.*row 5"):
         assert Ensemble(design, masked).n_runs == 7
 
