@@ -130,9 +130,7 @@ def pilot_check(
     valid = pool[np.isfinite(pool[:, 0])]
     if len(valid) < _FEWEST_VALID_RUNS:
         raise ValueError(f"Only {len(valid)} of {n_runs} simulations succeeded at `point`. Choose another.")
-    repeatable = agree(
-        pool[:_RUNS_PER_TRIAL], target.simulate(index, theta, seeds[:_RUNS_PER_TRIAL][::-1])[::-1]
-    )
+    again = target.simulate(index, theta, seeds[:_RUNS_PER_TRIAL][::-1])[::-1]
     correlations = smoothness(target, index, _neighbours(target, index, position, valid, rng), rng)
     scores, reach = _reach(term.estimator, valid, rng)
     result = PilotCheck(
@@ -141,7 +139,7 @@ def pilot_check(
         failure_share=1 - len(valid) / n_runs,
         log_likelihood_sd=likelihood_noise(term.estimator, pool, term.n_simulations, rng),
         recommended_simulations=_recommended_simulations(term, pool, rng),
-        repeatable=repeatable,
+        repeatable=agree(pool[:_RUNS_PER_TRIAL], again, term.estimator.epsilon),
         smoothness=mean_smoothness(correlations),
         reach=reach,
         statistics=_table(term.estimator, valid, scores, correlations),

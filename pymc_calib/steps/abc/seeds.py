@@ -66,7 +66,7 @@ def check_repeatable(chain: Chain) -> None:
     for index, term in enumerate(chain.target.terms):
         # In reverse, to catch a vectorised simulator that draws a whole batch from one generator.
         again = chain.target.simulate(index, state.thetas[index], state.seeds[index][::-1])[::-1]
-        if not agree(state.statistics[index], again):
+        if not agree(state.statistics[index], again, term.estimator.epsilon):
             raise ValueError(
                 f"The simulator of {term.name!r} gave two answers for one seed, at theta = "
                 f"{state.thetas[index].tolist()}, so sticky seeds would give a wrong posterior. Make it draw "
@@ -75,7 +75,7 @@ def check_repeatable(chain: Chain) -> None:
             )
 
 
-def agree(first: np.ndarray, second: np.ndarray) -> bool:
+def agree(first: np.ndarray, second: np.ndarray, epsilon: np.ndarray) -> bool:
     """Whether two sets of runs differ by no more than rounding, which is far less than seeds do."""
     valid = np.isfinite(first[:, 0])
     if not np.array_equal(valid, np.isfinite(second[:, 0])):
@@ -84,4 +84,4 @@ def agree(first: np.ndarray, second: np.ndarray) -> bool:
     if not valid.any():
         return True
     spread = np.median(np.abs(first - np.median(first, axis=0)), axis=0)
-    return bool(np.all(np.abs(first - second) <= 1e-3 * spread + 1e-12 * np.abs(first)))
+    return bool(np.all(np.abs(first - second) <= 1e-3 * spread + 1e-6 * epsilon + 1e-12 * np.abs(first)))
