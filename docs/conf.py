@@ -16,6 +16,9 @@ autodoc_default_options = {
 }
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"
-napoleon_use_ivar = True
+add_module_names = False
+# These keep entries such as "sd, cov" in one piece.
+napoleon_use_param = napoleon_use_rtype = False
+napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
