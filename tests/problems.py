@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.stats import qmc
 
 import pymc_calib as pmc
-from pymc_calib.models.likelihood import likelihood_nodes
+from pymc_calib.models.likelihood import likelihood_terms
 from tests.oracle import Dense, bumps
 
 
@@ -25,7 +25,8 @@ class Case:
         return pmc.calibration_model(self.ensemble, self.observations, **self.options | options)
 
     def likelihood(self, **options):
-        return likelihood_nodes(self.model(**options))[0].op.likelihood
+        (node,) = likelihood_terms(self.model(**options)).values()
+        return node.op.likelihood
 
     def random_hyper(self, rng):
         q, p = self.dense.n_components, self.dense.design.shape[1]

@@ -14,14 +14,13 @@ from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.draws import covariance_root
-from pymc_calib.gp.kernel import CATEGORY_HEIGHT
 from pymc_calib.gp.neighbours import AnyBlock
 from pymc_calib.models.distributions import Tensor
 from pymc_calib.models.emulation import Neighbours
 from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.models.likelihood import ValueAndSlopeOp, digest
 from pymc_calib.models.limits import check_fits_in_memory
-from pymc_calib.models.parameters import to_unit
+from pymc_calib.models.parameters import features, to_unit
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.training import checked_priors, train
 
@@ -199,11 +198,8 @@ class Emulator:
                 )
             weights = operation.compute(kernel.features(unit)[0], with_slopes=False)[0]
             return outputs.moments(weights[: self.n_components], weights[self.n_components :])
-        unit = pt.stack(
-            [to_unit(vector[column], space, column) for column in kernel.input_of_feature.tolist()]
-        )
-        codes = kernel.category_of_feature
-        weights = operation(pt.switch(codes < 0, unit, np.float64(CATEGORY_HEIGHT) * pt.eq(unit, codes)))[0]
+        units = [to_unit(vector[column], space, column) for column in range(len(space.names))]
+        weights = operation(features(units, kernel))[0]
         return outputs.moments(weights[: self.n_components], weights[self.n_components :], pt)
 
 

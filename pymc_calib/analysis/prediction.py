@@ -74,7 +74,7 @@ def predict(
     }
     shape = (*fit.shape, *([] if at_observed else [len(rows)]), len(outputs.index))
     check_fits_in_memory(
-        6.0 * np.prod(shape, dtype=float),
+        6.0 * np.prod(shape, dtype=float) + 3.0 * fit.calibration.field.projection.n_latents * len(new) ** 2,
         f"Predicting an array of shape {shape}",
         "Ask for fewer outputs with index=, fewer controls, or fewer draws with idata.isel(draw=slice(0, None, 10)).",
     )

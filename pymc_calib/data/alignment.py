@@ -192,7 +192,7 @@ def _on_kept_outputs(placed: OutputIndex, ensemble: Ensemble) -> np.ndarray:
 
 
 def _recoded(codes: np.ndarray, labels: tuple[Any, ...]) -> tuple[np.ndarray, tuple[Any, ...]]:
-    new_codes, used = pd.factorize(codes)
+    used, new_codes = np.unique(codes, return_inverse=True)
     return new_codes, tuple(labels[code] for code in used)
 
 

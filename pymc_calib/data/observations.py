@@ -110,14 +110,14 @@ class Observations(Frozen):
             _controls=settings.iloc[kept].to_dict("list"),
             slot=pd.Series(codes).groupby(codes).cumcount().to_numpy()[kept],
             experiment_size=np.bincount(codes)[codes[kept]],
-            experiment=first_appearance(experiments.iloc[kept]),
-            noise_group=first_appearance(groups.iloc[kept]),
-            noise_group_labels=tuple(groups.iloc[kept, 0].unique()),
         )
-        labels = (
-            range(self.experiment.max() + 1) if experiment is None else experiments.iloc[kept, 0].unique()
+        # A missing value must not change the order, which pairs experiments with their parameters.
+        used, numbers = _numbered(experiments, kept)
+        self._set(
+            experiment=numbers, experiment_labels=tuple(range(len(used))) if experiment is None else used
         )
-        self._set(experiment_labels=tuple(labels))
+        used, numbers = _numbered(groups, kept)
+        self._set(noise_group=numbers, noise_group_labels=used)
         if len(kept) < len(rows):
             warn(
                 f"Dropped {counted(len(rows) - len(kept), 'missing observation')} "
@@ -161,6 +161,12 @@ class Observations(Frozen):
         if len(self.noise_group_labels) > 1:
             parts.append(f"noise groups {listed(self.noise_group_labels)}")
         return f"Observations({'; '.join(parts)})"
+
+
+def _numbered(table: pd.DataFrame, kept: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
+    """Return the kept rows' distinct labels, by first appearance among all rows, and each one's position."""
+    _, first, numbers = np.unique(first_appearance(table)[kept], return_index=True, return_inverse=True)
+    return tuple(table.iloc[kept[first], 0] if table.shape[1] else first), numbers
 
 
 def _one_column(data: Any, what: str) -> pd.DataFrame:

@@ -71,18 +71,20 @@ def maximise(
     log_density: LogDensity, start: np.ndarray, bounds: np.ndarray, *, tolerance: float, scale: float = 1.0
 ) -> tuple[float, np.ndarray]:
     """Return the highest value found, and where. Dividing by ``scale`` should make the gradient about 1."""
-    highest, best = -math.inf, start
+    first, slope = log_density(start)
+    highest, best = first, start
+    if first == -math.inf:
+        return highest, best
 
     def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal highest, best
-        value, gradient = log_density(position)
+        value, gradient = (first, slope) if np.array_equal(position, start) else log_density(position)
         if value > highest:
             highest, best = value, position.copy()
-        if value > -math.inf:
-            return -value / scale, -gradient / scale
-        # L-BFGS-B stops at an infinite cost, but backs away from a high one.
-        return (1.0 - highest / scale if highest > -math.inf else 0.0), np.zeros(len(position))
+        # L-BFGS-B stops at an infinite cost, but backs away from a high one. Its tolerance is relative, so the
+        # cost must not carry a large constant.
+        return ((first - value) / scale, -gradient / scale) if value > -math.inf else (1.0, 0 * position)
 
-    options = {"gtol": tolerance, "ftol": tolerance / 100, "maxfun": 200, "maxcor": 20}
+    options = {"gtol": tolerance, "ftol": tolerance / 20, "maxfun": 200, "maxcor": 20}
     minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds.T, options=options)
     return highest, best

@@ -11,7 +11,7 @@ from pymc_calib.gp.block import LOG_ROOT_TWO_PI, VARIANCE, Block, Component, nug
 # The likelihood pools a term for every run, so each needs far fewer neighbours than a prediction does.
 _MOST_NEIGHBOURS_IN_LIKELIHOOD = 30
 _FEWEST_NEIGHBOURS = 10
-_MOST_RUNS_IN_A_PREDICTION = 1500
+MOST_RUNS_IN_A_PREDICTION = 1500
 _SETS_PER_CHUNK = 256
 _GROWTH = 1.1
 
@@ -101,7 +101,7 @@ class NeighbourBlock:
 
     def around(self, points: np.ndarray) -> Block:
         """Return the exact block on the union of each point's nearest runs."""
-        count = min(self._count, max(_MOST_RUNS_IN_A_PREDICTION // len(points), _FEWEST_NEIGHBOURS))
+        count = min(self._count, max(MOST_RUNS_IN_A_PREDICTION // len(points), _FEWEST_NEIGHBOURS))
         everything = self._count == len(self.component.weights)
         rows = np.arange(self._count) if everything else np.unique(self._nearest(points, count))
         latest = self._latest

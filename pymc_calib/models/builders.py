@@ -18,7 +18,7 @@ from pymc_calib.gp.likelihood import Likelihood
 from pymc_calib.models.comparison import Comparison
 from pymc_calib.models.discrepancy import Discrepancy, DiscrepancyBasis
 from pymc_calib.models.emulation import Emulation, Neighbours
-from pymc_calib.models.fit import Fit, attach_record, read_fit
+from pymc_calib.models.fit import Fit, attach_record, read_fit, stored_names
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import LikelihoodOp, digest
 from pymc_calib.models.parameters import Parameters
@@ -100,7 +100,8 @@ def calibration_model(
     Parameters
     ----------
     ensemble : Ensemble, Emulator or DataTree
-        The simulator's runs; or a fitted emulator or its saved result, which is used with no refit.
+        The simulator's runs; or a fitted emulator or its saved result, which is used with no refit. The
+        emulator's options and the priors of its hyperparameters then have no part.
     observations
         The measurements.
     discrepancy
@@ -112,7 +113,7 @@ def calibration_model(
     """
     priors = checked_priors(priors)
     options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
-    saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble)
+    saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble, name)
     runs: Any = ensemble if saved is None else saved.ensemble
     # These come first, so that a mistake in them is reported before the emulator is trained.
     aligned = align(observations, runs)
@@ -141,21 +142,31 @@ def _train(ensemble: Ensemble, priors: Priors, hyperparameters: Treatment, **opt
     return trained
 
 
-def _saved_fit(source: Any) -> Fit:
+def _saved_fit(source: Any, name: str | None) -> Fit:
     if not isinstance(source, xr.DataTree) and not hasattr(source, "_fit"):
         raise TypeError(
             f"Expected an Ensemble, an Emulator or a saved result, not a {type(source).__name__}. Wrap the runs in "
             "Ensemble(design, outputs)."
         )
-    return read_fit(source)
+    # The name is that of the new model, and picks among saved ensembles only if there is a choice.
+    return read_fit(
+        source, name if isinstance(source, xr.DataTree) and len(stored_names(source)) > 1 else None
+    )
 
 
 def _reuse(saved: Fit, **options: Any) -> Trained:
-    defaults = calibration_model.__kwdefaults__ or {}
+    defaults, emulation = calibration_model.__kwdefaults__ or {}, saved.emulation
+    held = {
+        "n_components": emulation.vectors.shape[1],
+        "kernel": emulation.family,
+        "mean": emulation.mean,
+        "neighbours": emulation.n_neighbours,
+        "hyperparameters": "mode" if saved.has_one_hyper else "sampled",
+    }
     if given := [
         name
         for name, value in options.items()
-        if not isinstance(value, str | None) or value != defaults[name]
+        if np.ndim(value) or value not in (defaults[name], held.get(name, defaults[name]))
     ]:
         raise ValueError(
             f"{listed(given)} cannot be changed in a fitted emulator. Leave it out, or pass the Ensemble."
@@ -191,10 +202,10 @@ def _add(
         pieces.append(hyper.emulator_draws(table).ravel())
     else:
         hyper.fix_emulator(fixed := table[0])
-        if comparison is None:
-            hyper.report_fixed(fixed, emulation.ensemble.inputs.names)
     if comparison and parameters:
         pieces += [parameters.points(), hyper.discrepancy(comparison), hyper.noise(comparison)]
+    if fixed is not None and (comparison is None or not model.root.free_RVs):
+        hyper.report_fixed(fixed, emulation.ensemble.inputs.names)
     record = {
         "emulation": emulation.to_record(),
         "comparison": comparison and comparison.to_record(),

@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.tables import as_table
 from pymc_calib.models.grid_vectors import read_vectors
 from pymc_calib.storage.records import Record
 
@@ -57,9 +57,7 @@ class Discrepancy:
 
         They are in the outputs' units, and interpolated as the outputs are. Only their relative sizes matter.
         """
-        return cls._of(
-            "from_basis", matrix.copy() if isinstance(matrix, pd.DataFrame | pd.Series) else np.array(matrix)
-        )
+        return cls._of("from_basis", as_table(matrix, "the discrepancy's basis").copy())
 
     def __repr__(self) -> str:
         shown = f"<shape {self._argument.shape}>" if self._kind == "from_basis" else self._argument or ""

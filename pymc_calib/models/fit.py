@@ -189,11 +189,14 @@ def read_fit(result: Any, name: str | None = None) -> Fit:
     return Fit(emulation, comparison, posterior, *sources)
 
 
+def stored_names(result: xr.DataTree) -> dict[str, str]:
+    """Return the variable that holds each ensemble's record, by the ensemble's name; empty text if it has none."""
+    keys = map(str, result["constant_data"].data_vars) if "constant_data" in result.children else ()
+    return {key.rpartition("::")[0]: key for key in keys if key.rpartition("::")[2] == _RECORD}
+
+
 def _stored_words(result: xr.DataTree, name: str | None) -> np.ndarray:
-    data = result["constant_data"].to_dataset() if "constant_data" in result.children else xr.Dataset()
-    found = {
-        str(key).rpartition("::")[0]: key for key in data.data_vars if str(key).rpartition("::")[2] == _RECORD
-    }
+    found = stored_names(result)
     if not found:
         raise ValueError(
             "This is not the result of a calibration_model or an emulator_model, or it has lost its "
@@ -206,4 +209,4 @@ def _stored_words(result: xr.DataTree, name: str | None) -> np.ndarray:
     if len(matches) != 1:
         problem = "This result holds several ensembles" if name is None else f"Unknown name: {name!r}"
         raise ValueError(f"{problem}. Set name= to one of {listed(own or None for own in found)}.")
-    return data[found[matches[0]]].to_numpy()
+    return result["constant_data"][found[matches[0]]].to_numpy()

@@ -10,6 +10,7 @@ from pymc_calib.data.messages import listed
 from pymc_calib.data.numbers import to_floats
 from pymc_calib.data.outputs import rows_named
 from pymc_calib.data.tables import as_table, is_unlabelled
+from pymc_calib.models.pairing import order_of
 
 
 def read_vectors(matrix: Any, ensemble: Ensemble, what: str) -> np.ndarray:
@@ -17,8 +18,7 @@ def read_vectors(matrix: Any, ensemble: Ensemble, what: str) -> np.ndarray:
     table: pd.DataFrame = as_table(matrix, what)
     values, grid = to_floats(table, what), ensemble.given_index
     if len(values) == len(grid):
-        rows = None if is_unlabelled(table.index) else rows_named(table.index, grid)
-        values = (values if rows is None else values[np.argsort(rows)])[ensemble.kept_outputs]
+        values = values[_grid_order(table.index, ensemble, what)][ensemble.kept_outputs]
     elif len(values) != ensemble.n_outputs:
         advice = "Transpose it." if values.shape[1] == len(grid) else "Evaluate it on the simulator's grid."
         raise ValueError(
@@ -30,3 +30,20 @@ def read_vectors(matrix: Any, ensemble: Ensemble, what: str) -> np.ndarray:
             f"Column {listed(np.flatnonzero(void))} of {what} is all zero or has gaps. Fill it, or drop it."
         )
     return values / ensemble.scale[:, None]
+
+
+def _grid_order(labels: pd.Index, ensemble: Ensemble, what: str) -> np.ndarray:
+    """Return the row that belongs to each output."""
+    grid, names = ensemble.given_index, ensemble.given_names
+    if is_unlabelled(labels):
+        return np.arange(len(grid))
+    if (rows := rows_named(labels, grid)) is not None:
+        return np.argsort(rows)
+    if names is not None and (order := order_of(labels, names.tolist())) is not None:
+        return order
+    if labels.dtype.kind in "iu" and labels.is_monotonic_increasing:
+        return np.arange(len(grid))
+    raise ValueError(
+        f"The rows of {what} are labelled {listed(labels, most=3)}, but the outputs lie at "
+        f"{listed(grid.labels(), most=3)}. Evaluate it there, or pass .to_numpy() to pair them by position."
+    )

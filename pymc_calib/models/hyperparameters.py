@@ -13,6 +13,7 @@ from pymc_calib.gp.block import NUGGET, RESIDUAL, VARIANCE
 from pymc_calib.models.comparison import Comparison
 from pymc_calib.models.distributions import Tensor
 from pymc_calib.models.graphs import check_fits, is_distribution, refuse_foreign, resized, static_shape
+from pymc_calib.models.pairing import in_order
 from pymc_calib.models.priors import CorrelationPrior, GammaPrior, Priors
 from pymc_calib.storage.records import Record
 
@@ -82,7 +83,8 @@ class Hyperparameters:
 
     def noise(self, comparison: Comparison) -> Tensor:
         """Return each noise group's multiplier."""
-        labels, prior = comparison.aligned.noise_group_labels, self._priors.noise_precision
+        labels = comparison.aligned.noise_group_labels
+        prior = in_order(self._priors.noise_precision, labels, "Priors(noise_precision=...)")
         default = GammaPrior(5, 5) if comparison.has_stated_errors else GammaPrior(1, 0.001)
         start = np.full(len(labels), 1.0 if comparison.has_stated_errors else 100.0)
         dims = (self.dimension("noise_group", labels),)

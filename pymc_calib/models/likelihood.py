@@ -88,7 +88,3 @@ def likelihood_terms(model: pm.Model) -> dict[Variable, Apply]:
     picks = [term for term in model.potentials if term.owner and isinstance(term.owner.op, Subtensor)]
     nodes = {term: term.owner.inputs[0].owner for term in picks}
     return {term: node for term, node in nodes.items() if node and isinstance(node.op, LikelihoodOp)}
-
-
-def likelihood_nodes(model: pm.Model) -> list[Apply]:
-    return list(likelihood_terms(model).values())

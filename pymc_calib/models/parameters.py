@@ -13,11 +13,12 @@ from pytensor.graph.basic import Variable
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names, variable_names
-from pymc_calib.gp.kernel import CATEGORY_HEIGHT
+from pymc_calib.gp.kernel import CATEGORY_HEIGHT, Kernel
 from pymc_calib.models.comparison import Comparison
 from pymc_calib.models.confinement import cut, prior_draws_within, start_where
 from pymc_calib.models.distributions import LogUniform, Tensor
 from pymc_calib.models.graphs import is_distribution, refuse_foreign, static_shape
+from pymc_calib.models.pairing import in_order, order_of
 from pymc_calib.storage.records import Record
 
 _OUR_NAMES = (
@@ -60,11 +61,22 @@ class Parameters:
         given = {} if given is None else dict(given.items())
         positions = find_distinct_names(given, self._inputs.names, "input in parameters")
         chosen = {self._inputs.names[at]: value for at, value in zip(positions, given.values(), strict=True)}
+        chosen = {name: self._tidied(name, value) for name, value in chosen.items()}
         if both := [name for name in chosen if name in self._comparison.aligned.control_names]:
             raise ValueError(
                 f"{listed(both)} is in both controls and parameters. An input is set, or else calibrated."
             )
         return chosen
+
+    def _tidied(self, name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(isinstance(each, Variable) for each in value):
+            return pt.stack(value)
+        if isinstance(value, tuple) and len(value) == 2:
+            raise ValueError(
+                f"parameters[{name!r}] is the pair {value}. For a range, use pm.Uniform.dist{value}; for a fixed "
+                "value in each of two experiments, use a list."
+            )
+        return in_order(value, self._comparison.aligned.experiment_labels, f"parameters[{name!r}]")
 
     def _variable_names(self, chosen: dict[str, Any]) -> dict[str, str]:
         root, prefix = self._model.root, self._prefix
@@ -144,23 +156,35 @@ class Parameters:
             inside = pt.all((tensor >= lower) & (tensor <= upper))
             self._conditions[f"{name!r}, whose bounds are ({lower}, {upper}),"] = inside
         self.prior_draws[name] = prior_draws_within(tensor, lower, upper)
-        if is_recorded:
-            return tensor if tensor.name else tensor.copy(value.name)
-        return pm.Deterministic(label, tensor, dims=model.root.named_vars_to_dims.get(value.name))
+        dims = model.root.named_vars_to_dims.get(value.name)
+        if not is_recorded:
+            tensor = pm.Deterministic(label, tensor, dims=dims)
+        own_labels = model.root.coords.get(dims[0]) if dims else None
+        order = own_labels and order_of(own_labels, self._comparison.aligned.experiment_labels)
+        if order is not None and (np.diff(order) < 0).any():
+            return pm.Deterministic(f"calib_{label}_by_experiment", tensor[order])
+        return tensor if tensor.name else tensor.copy(value.name)
 
     def points(self) -> Tensor:
         """Return each experiment's inputs as the kernel's features, raveled."""
         inputs, aligned = self._inputs, self._comparison.aligned
-        kernel, ones = self._comparison.emulation.kernel, np.ones(self._comparison.n_experiments)
-        columns = []
-        for column, code in zip(kernel.input_of_feature.tolist(), kernel.category_of_feature, strict=True):
-            name = inputs.names[column]
-            if name in aligned.control_names:
-                unit = pt.constant(aligned.unit_controls[:, aligned.control_names.index(name)])
-            else:
-                unit = ones * to_unit(self._values[name], inputs, column)
-            columns.append(unit if code < 0 else np.float64(CATEGORY_HEIGHT) * pt.eq(unit, code))
-        return pt.stack(columns, axis=1).ravel()
+        ones = np.ones(self._comparison.n_experiments)
+        units = [
+            pt.constant(aligned.unit_controls[:, aligned.control_names.index(name)])
+            if name in aligned.control_names
+            else ones * to_unit(self._values[name], inputs, column)
+            for column, name in enumerate(inputs.names)
+        ]
+        return features(units, self._comparison.emulation.kernel).ravel()
+
+
+def features(units: list[Tensor], kernel: Kernel) -> Tensor:
+    """As :meth:`Kernel.features`, in a graph, from each input's values in the unit interval."""
+    pairs = zip(kernel.input_of_feature, kernel.category_of_feature, strict=True)
+    height = np.float64(CATEGORY_HEIGHT)
+    return pt.stack(
+        [units[own] if code < 0 else height * pt.eq(units[own], code) for own, code in pairs], axis=-1
+    )
 
 
 def to_unit(value: Tensor, inputs: InputSpace, column: int) -> Tensor:

@@ -1,10 +1,12 @@
 """The priors of the hyperparameters."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from pymc.distributions.transforms import Interval
 from pytensor.graph.basic import Variable
@@ -158,7 +160,8 @@ def _checked(name: str, prior: Any) -> Any:
     is_correlation = name.endswith("correlation")
     if isinstance(prior, (Variable, CorrelationPrior if is_correlation else GammaPrior)):
         return prior
-    values = np.array(prior)
+    is_labelled = name == "noise_precision" and isinstance(prior, Mapping | pd.Series)
+    values = pd.Series(prior) if is_labelled else np.array(prior)
     if values.dtype.kind not in "iuf":
         raise TypeError(
             f"Priors({name}={prior!r}) must be a number, a PyMC distribution such as pm.Gamma.dist(5, 5), or a "

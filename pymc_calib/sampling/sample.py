@@ -36,6 +36,7 @@ from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
 from pymc_calib.sampling.starts import StartValues, initvals_by_chain, starting_points
 from pymc_calib.sampling.workers import SegmentStream, run_in_process, run_in_workers
+from pymc_calib.simulators.simulator import Simulator, simulators_behind
 from pymc_calib.steps.selection import Step, default_steps
 from pymc_calib.storage.folders import claim_folder
 
@@ -113,6 +114,9 @@ def sample(
         if folder is not None:
             store = Checkpoint(folder, run_identity(model, steps, starts, seed=seed, tune=tune), description)
             prober = Prober(model)
+        # Our Metropolis and ABC steps report failed calls themselves.
+        watched = [] if all(hasattr(each, "review") for each in steps) else simulators_behind(_terms(model))
+        failed_before = _failed_calls(watched)
         runner = ChainRunner(steps, Recorder(model), prober, tune=tune, draws=draws, seed=seed)
         with _left_as_found(steps):
             saved = [store.load(chain) if store else None for chain in range(chains)]
@@ -131,7 +135,21 @@ def sample(
         raise _with_draws(collector.error, idata, folder)
     for message in [_interruption(idata, folder)] if collector.interrupted else _findings(idata, steps, rows):
         warnings.warn(message, stacklevel=2)
+    if failed := _failed_calls(watched) - failed_before:
+        warnings.warn(
+            f"{failed} calls of a simulator failed or gave NaN, and those proposals were rejected. The posterior "
+            "leaves out the inputs where that happens.",
+            stacklevel=2,
+        )
     return idata
+
+
+def _terms(model: pm.Model) -> list[Any]:
+    return [*model.basic_RVs, *model.potentials]
+
+
+def _failed_calls(simulators: list[Simulator]) -> int:
+    return sum(simulator.failed_calls for simulator in simulators)
 
 
 def _seed(random_seed: RandomSeed, folder: Path | None) -> int:

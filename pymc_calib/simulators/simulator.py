@@ -20,7 +20,7 @@ from pymc_calib.simulators.program import Program, with_time_limit
 from pymc_calib.simulators.recent import RecentOutputs
 from pymc_calib.simulators.tally import Tally
 
-__all__ = ["Simulator", "SimulatorError", "simulators_behind", "simulators_in"]
+__all__ = ["Simulator", "SimulatorError", "simulators_behind"]
 
 _MOST_TASKS_PER_BATCH = 128
 
@@ -205,11 +205,6 @@ class Simulator:
         except Exception as error:
             raise stopped_by(error, theta) from error
         return as_output(returned, (*self.shape, theta.size), "Jacobian")
-
-
-def simulators_in(model: Any) -> list[Simulator]:
-    """Return the simulators that a PyMC model's density or recorded variables use."""
-    return simulators_behind([model.logp(), *model.basic_RVs, *model.deterministics])
 
 
 def simulators_behind(variables: Iterable[Any]) -> list[Simulator]:

@@ -138,7 +138,8 @@ AWKWARD_DESIGNS = {
 @pytest.mark.parametrize("scale", [None, "output"])
 def test_awkward_designs_and_a_constant_output_just_work(name, scale):
     design, points = AWKWARD_DESIGNS[name], np.random.default_rng(1).uniform(0.2, 0.8, (20, 2))
-    predicted = pmc.Emulator.fit(pmc.Ensemble(design, curves(*design.T), scale=scale)).predict(points)
+    model = pmc.emulator_model(pmc.Ensemble(design, curves(*design.T), scale=scale))
+    predicted = pmc.Emulator(sample_quietly(model, chains=1, tune=50, draws=100)).predict(points)
     errors = np.abs(predicted["mean"].values - curves(*points.T))
     assert errors.max() < 0.01
     assert (errors <= 5 * predicted["sd"].values + 1e-12).all()

@@ -5,9 +5,9 @@ import pytest
 from scipy import integrate, stats
 
 import pymc_calib as pmc
-from pymc_calib.models.likelihood import likelihood_nodes
+from pymc_calib.models.likelihood import likelihood_terms
 from tests.oracle import Dense
-from tests.problems import CASES, as_variables, ensemble_of, make_case
+from tests.problems import CASES, as_variables, ensemble_of, make_case, sample_quietly
 
 
 def log_density(model, variables=None):
@@ -219,7 +219,6 @@ def test_a_large_ensemble_is_modular_and_says_so():
         model = pmc.calibration_model(ensemble, pmc.Observations([0.3], sd=0.1))
     assert [rv.name for rv in model.free_RVs] == ["a", "b", "calib_noise_precision"]
     assert "calib_modular" in model.named_vars
-    assert likelihood_nodes(model)[0].op.likelihood.runs.n_neighbours is None
 
 
 def test_a_problem_too_large_for_memory_is_refused_at_once():
@@ -241,6 +240,9 @@ def test_a_problem_too_large_for_memory_is_refused_at_once():
         ({"parameters": {"t0": [0.1, 0.2, 0.3]}}, "each of the 2 experiments"),
         ({"parameters": {"t0": pm.Uniform.dist(2, 3)}}, "wholly outside"),
         ({"parameters": {"t0": 2 * pm.Uniform.dist(0, 0.5)}}, "not a variable of this model"),
+        ({"parameters": {"t0": (0.1, 0.9)}}, "For a range"),
+        ({"parameters": {"t0": {"p": 0.1, "q": 0.9}}}, "labels must be 0, 1"),
+        ({"basis": pd.DataFrame(np.eye(9)[:, :2], index=np.linspace(0, 5, 9))}, "outputs lie at"),
         ({"kernel": "cubic"}, "'matern52'"),
         ({"hyperparameters": "map"}, "'mode'"),
         ({"hyperparameters": "sampled", "neighbours": 5}, "neighbours holds"),
@@ -283,3 +285,34 @@ def test_bad_data_for_a_model_is_named():
         pmc.calibration_model(pd.DataFrame(), case.observations)
     with pytest.raises(ValueError, match="positive"):
         pmc.Priors(noise_precision=0)
+
+
+def test_labelled_values_go_to_their_own_experiment_and_group():
+    case = make_case()
+    with pytest.warns(UserWarning, match="missing"):
+        labels = ["B", "A", "B", "A"]
+        observations = pmc.Observations(
+            [np.nan, 3, 3, 3], index=[0, 1, 1, 2], sd=0.1, experiment=labels, noise_group=labels
+        )
+    with pm.Model(coords={"shot": ["A", "B"]}) as model:
+        chosen = {"t0": pd.Series({"A": 0.1, "B": 0.9}), "t1": pm.Uniform("t1", 0, 1, dims="shot")}
+        priors = pmc.Priors(noise_precision={"A": 2.0, "B": 3.0})
+        pmc.calibration_model(
+            case.ensemble, observations, parameters=chosen, priors=priors, hyperparameters="mode"
+        )
+    (node,) = likelihood_terms(model).values()
+    inputs = node.op.likelihood.unpack(node.inputs[0].eval({model["t1"]: [0.2, 0.8]}, mode="FAST_COMPILE"))
+    np.testing.assert_allclose(inputs.points, [[0.9, 0.8], [0.1, 0.2]])
+    np.testing.assert_allclose(inputs.multipliers, [3, 2])
+    np.testing.assert_array_equal(observations.experiment, [1, 0, 1])
+
+
+def test_a_model_with_nothing_free_can_still_predict():
+    options = {
+        "parameters": {"t0": 0.4, "t1": 0.4},
+        "priors": pmc.Priors(noise_precision=1.0),
+        "hyperparameters": "mode",
+    }
+    case = make_case()
+    predicted = pmc.predict(sample_quietly(case.model(**options), draws=200), random_seed=0)["reality"]
+    assert abs(predicted.mean(("chain", "draw")) - case.dense.values).max() < 0.5

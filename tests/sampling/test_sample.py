@@ -169,3 +169,16 @@ def test_progress_is_shown_by_default_and_goes_on_from_a_checkpoint(line, tmp_pa
     line.sample(draws=10, checkpoint=tmp_path)
     assert_same_draws(line.sample(progressbar=True, cores=2, checkpoint=tmp_path), line.unbroken)
     assert capfd.readouterr().err.count("70/70") == 2
+
+
+def test_failed_calls_are_reported_under_nuts_too():
+    simulator = pmc.Simulator(
+        lambda theta: np.where(theta > 1, np.nan, theta), shape=1, jacobian=lambda _: [[1.0]]
+    )
+    with pm.Model() as model:
+        pm.Normal("y", simulator(pm.Normal("theta", shape=1)), 1.0, observed=[0.5])
+    with pytest.warns(UserWarning) as caught:
+        pmc.sample(model, draws=50, tune=50, chains=1, random_seed=1, progressbar=False)
+    assert any(
+        f"{simulator.failed_calls} calls of a simulator failed" in str(each.message) for each in caught
+    )

@@ -13,7 +13,7 @@ from pymc_calib.steps.calibration.density import State
 from pymc_calib.steps.calibration.gradient_moves import GradientMoves
 from pymc_calib.steps.calibration.joint_moves import JointMoves, start_joint_moves
 from pymc_calib.steps.calibration.mixture import Mixture
-from pymc_calib.steps.calibration.survey import BlockName, Survey, seconds_per_point, survey
+from pymc_calib.steps.calibration.survey import BlockName, Role, Survey, seconds_per_point, survey
 from pymc_calib.storage.records import Record
 
 _MOST_JOINT_COORDINATES = 20
@@ -43,20 +43,25 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
             )
         )
     records: Record = {"blocks": singles, "joint": None, "gradient": None, "smooth": smooth}
-    if len(joint := _joint_coordinates(found)):
+    joint = _joint_coordinates(found)
+    # What the search leaves out starts apart in each chain, so that R-hat can tell if it lands apart.
+    if len(others := np.setdiff1d(smooth, joint)):
+        moved = state.moved(others, rng.normal(found.centres[others], found.scales[others] / 2))
+        state = moved if moved.logp > -math.inf else state
+    if len(joint):
         reference = Mixture.single(found.centres[joint], np.diag(found.scales[joint] ** 2))
         state, records["joint"] = start_joint_moves(
             state, joint, reference, seconds_per_point(state.terms.likelihoods), rng
         )
-    if not np.isin(smooth, joint).all():
+    if len(others):
         records["gradient"] = gradient_moves.new_record(smooth, found.scales[smooth])
     return state, records
 
 
 def _joint_coordinates(found: Survey) -> np.ndarray:
-    """All that touch no block if they are few; else those that a likelihood sees, if they are; else none."""
+    """Return all that touch no block or, if they are too many, those among them most likely to have modes."""
     is_cheap = np.array([not blocks for blocks in found.blocks])
-    choices = (np.flatnonzero(chosen) for chosen in (is_cheap, is_cheap & found.is_linked))
+    choices = (np.flatnonzero(is_cheap & (found.roles >= role)) for role in Role)
     return next((own for own in choices if len(own) <= _MOST_JOINT_COORDINATES), np.empty(0, dtype=int))
 
 

@@ -8,15 +8,17 @@ import numpy as np
 from pymc_calib.steps.calibration.adaptation import Phase, recall, remember
 from pymc_calib.steps.calibration.density import State
 from pymc_calib.steps.calibration.mixture import Mixture, fit_mixture
-from pymc_calib.steps.calibration.population import mutate, temper
+from pymc_calib.steps.calibration.population import fallback_variances, mutate, search
 from pymc_calib.storage.records import Record
 
 _TARGET_LOCAL_ACCEPTANCE = 0.2
 _LOCAL_SHARE_WHEN_EASY = 0.25
 _REMEMBERED_PER_ITERATION = 4
-# In estimated seconds: the most for one move of the population, and for one iteration's batch; and what a batch
-# may take in any case.
-_POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.5, 0.06, 4e-4
+# Some proposals always come from the whole prior, so that no region is out of reach.
+_REFERENCE_SHARE = 0.04
+# In estimated seconds: for the scouts; the most for one move of the population, and for one iteration's batch;
+# and what a batch may take in any case.
+_SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.5, 0.06, 4e-4
 
 
 def start_joint_moves(
@@ -29,16 +31,16 @@ def start_joint_moves(
     """Temper a population into the posterior, and put the chain on one of its points."""
     size = len(coordinates)
     count = int(np.clip(_POPULATION_BUDGET / seconds_per_point, 20 + 10 * size, min(300 + 60 * size, 1200)))
-    population = temper(
-        partial(state.logp_many, coordinates), reference, state.position[coordinates], count, 2 + size, rng
+    n_scouts = 1 + int(_SCOUT_BUDGET / seconds_per_point)
+    population, mixture = search(
+        partial(state.logp_many, coordinates), reference, state.position[coordinates], count, n_scouts, rng
     )
-    fallback = 0.01 * reference.local_covariance().diagonal()
     fewest = float(np.clip(_FREE_BUDGET / seconds_per_point, 3, 16))
     record = {
         "coordinates": coordinates,
         "population": population,
-        "fallback": fallback,
-        "mixture": fit_mixture(population, fallback, rng).to_record(),
+        "reference": reference.to_record(),
+        "mixture": mixture.to_record(),
         "history": np.empty((0, size)),
         "step": 0.5,
         "batch": max(fewest, min(3.0 * size, _BATCH_BUDGET / seconds_per_point)),
@@ -47,7 +49,7 @@ def start_joint_moves(
         "patience": 0.03 if seconds_per_point < 1e-3 else 0.2,
         "stuck": 0.0,
     }
-    moved = state.moved(coordinates, population[rng.integers(count)])
+    moved = state.moved(coordinates, population[rng.integers(len(population))])
     return moved if moved.logp > -math.inf else state, record
 
 
@@ -62,7 +64,8 @@ class JointMoves:
 
     def __init__(self, record: Record) -> None:
         self.record, self._coordinates = record, record["coordinates"]
-        self._mixture = Mixture(**record["mixture"])
+        self._reference = Mixture(**record["reference"])
+        self._mixture = Mixture(**record["mixture"]).joined(self._reference, _REFERENCE_SHARE)
 
     @property
     def is_struggling(self) -> bool:
@@ -116,7 +119,10 @@ class JointMoves:
             record["population"] = mutate(
                 log_densities, self._mixture, population[alive], logp[alive], record["step"], moves, rng
             )[0]
-        self._mixture = fit_mixture(
-            np.vstack([record["population"], recall(record)]), record["fallback"], rng
+        fitted = fit_mixture(
+            np.vstack([record["population"], recall(record)]), fallback_variances(self._reference), rng
         )
-        record["mixture"] = self._mixture.to_record()
+        record["mixture"], self._mixture = (
+            fitted.to_record(),
+            fitted.joined(self._reference, _REFERENCE_SHARE),
+        )

@@ -31,6 +31,13 @@ class Mixture:
     def single(cls, centre: np.ndarray, covariance: np.ndarray) -> Self:
         return cls(np.ones(1), centre[None], np.linalg.cholesky(covariance)[None])
 
+    def joined(self, other: "Mixture", share: float) -> "Mixture":
+        """Return the mixture in which ``other`` has this share of the weight."""
+        weights = np.append((1 - share) * self.weights, share * other.weights)
+        return Mixture(
+            weights, np.vstack([self.centres, other.centres]), np.vstack([self.factors, other.factors])
+        )
+
     def _whitened(self, points: np.ndarray) -> np.ndarray:
         return (points - self.centres[:, None]) @ self._inverses.transpose(0, 2, 1)
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_calib.gp.likelihood import Likelihood
+from pymc_calib.gp.likelihood import Inputs, Likelihood
+from pymc_calib.gp.neighbours import MOST_RUNS_IN_A_PREDICTION
 from pymc_calib.steps.calibration.density import State
 
 # A likelihood's position in the model, and one of its components.
@@ -17,36 +19,40 @@ _MOST_DOUBLINGS = 40
 
 
 class Survey(NamedTuple):
-    """For each coordinate: a rough centre and sd of its prior, its blocks, and whether any likelihood sees it."""
+    """For each coordinate: a rough centre and sd of its prior, its blocks, and how far it reaches into a likelihood."""
 
     centres: np.ndarray
     scales: np.ndarray
     blocks: list[tuple[BlockName, ...]]
-    is_linked: np.ndarray
+    roles: np.ndarray
+
+
+class Role(IntEnum):
+    UNSEEN = 0
+    SEEN = 1
+    INPUT_OF_SOME = 2
+    INPUT_OF_ALL = 3
 
 
 def survey(state: State) -> Survey:
     terms, count = state.terms, state.terms.n_own
     reach = np.array([[_reach(state, coordinate, side) for coordinate in range(count)] for side in (-1, 1)])
-    blocks, is_linked = [], np.zeros(count, dtype=bool)
-    for coordinate, (down, up) in enumerate(reach.T):
-        offsets = np.array([[down], [up]]) if terms.is_integer[coordinate] else np.array([[down], [up]]) / 4
-        changed = (
-            state.terms_at(np.array([coordinate]), state.position[coordinate] + offsets) != state.values
-        ).any(axis=0)
-        is_linked[coordinate] = changed[1:].any()
-        touched = [
-            own.unpack(changed[at]).hyper.any(axis=1)
-            for own, at in zip(terms.likelihoods, terms.slices, strict=True)
-        ]
-        blocks.append(
-            tuple(
-                (part, int(component))
-                for part, own in enumerate(touched)
-                for component in np.flatnonzero(own)
-            )
-        )
-    return Survey(state.position[:count] + reach.mean(axis=0), (reach[1] - reach[0]) / 3, blocks, is_linked)
+    blocks, roles = [], []
+    for coordinate, ends in enumerate(reach.T):
+        values = state.position[coordinate] + ends[:, None] / (1 if terms.is_integer[coordinate] else 4)
+        changed = (state.terms_at(np.array([coordinate]), values) != state.values).any(axis=0)
+        parts = [own.unpack(changed[at]) for own, at in zip(terms.likelihoods, terms.slices, strict=True)]
+        touched = [np.flatnonzero(part.hyper.any(axis=1)).tolist() for part in parts]
+        blocks.append(tuple((part, component) for part, own in enumerate(touched) for component in own))
+        roles.append(max(map(_role, parts)))
+    centres = state.position[:count] + reach.mean(axis=0)
+    return Survey(centres, (reach[1] - reach[0]) / 3, blocks, np.array(roles))
+
+
+def _role(changed: Inputs) -> Role:
+    if (experiments := changed.points.any(axis=1)).any():
+        return Role.INPUT_OF_ALL if experiments.all() else Role.INPUT_OF_SOME
+    return Role.SEEN if any(map(np.any, changed)) else Role.UNSEEN
 
 
 def _reach(state: State, coordinate: int, side: int) -> float:
@@ -81,7 +87,7 @@ def seconds_per_point(likelihoods: Sequence[Likelihood]) -> float:
         )
         searching = 0.0
         if runs.n_neighbours is not None:
-            size = min(size, n * runs.n_neighbours, max(1500, runs.n_neighbours))
+            size = min(size, n * runs.n_neighbours, max(MOST_RUNS_IN_A_PREDICTION, runs.n_neighbours))
             searching = 3e-4 * n + 4e-9 * size**2 + 1e-11 * size**3
         seconds += len(runs.components) * (searching + n * (size + n) * (5e-9 + 3e-11 * size))
         seconds += (

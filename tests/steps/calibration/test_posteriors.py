@@ -201,5 +201,12 @@ def test_a_saved_emulator_and_the_approximations_give_the_same_slope():
         assert_expectation(
             pmc.predict(idata, controls={"x": [3]}, random_seed=0)["reality"][..., 0, 0], 3 * 0.98
         )
-    with pytest.raises(ValueError, match="'n_components' cannot be changed"):
-        pmc.calibration_model(saved, ON_THE_LINE, n_components=1)
+    with pytest.raises(ValueError, match="'kernel' cannot be changed"):
+        pmc.calibration_model(saved, ON_THE_LINE, kernel="matern32")
+
+
+def test_modes_are_found_among_many_noise_groups():
+    ensemble = ensemble_of(lambda t: t**2, {"t": (-1, 2)}, 20)
+    observations = pmc.Observations(np.full(24, 0.49), sd=0.05, noise_group=np.arange(24))
+    model = pmc.calibration_model(ensemble, observations, hyperparameters="mode")
+    assert_expectation(sample_quietly(model, draws=400, tune=100).posterior["t"] < 0, 0.5)

@@ -9,6 +9,7 @@ import pymc_calib as pmc
 from pymc_calib.gp.block import Block
 from pymc_calib.steps.calibration.density import State
 from pymc_calib.steps.calibration.mixture import Mixture, fit_mixture
+from pymc_calib.steps.calibration.population import search
 from tests.problems import CASES, make_case, sample_quietly
 
 
@@ -135,3 +136,23 @@ def test_a_fitted_mixture_separates_narrow_modes():
     draws = fit_mixture(points, np.ones(4), rng).draw(5000, rng)[:, 0]
     assert np.mean(abs(draws) < 0.1) > 0.6
     assert np.mean(abs(draws - 5) < 0.1) > 0.05
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_search_keeps_a_narrow_mode_beside_a_broad_one(seed):
+    rng, peak = np.random.default_rng(seed), np.array([1.0, -0.5, 0.5])
+    narrow, broad = (
+        stats.multivariate_t(peak, 0.003**2, df=3),
+        stats.multivariate_normal([-2, 1, -1], 0.3**2),
+    )
+
+    def log_densities(points):
+        return np.logaddexp(narrow.logpdf(points), broad.logpdf(points))
+
+    points, mixture = search(
+        log_densities, Mixture.single(np.zeros(3), 4 * np.eye(3)), np.zeros(3), 400, 500, rng
+    )
+    draws = mixture.draw(20_000, rng)
+    weights = np.exp(log_densities(draws) - mixture.log_density(draws))
+    assert np.average(abs(draws - peak).max(axis=1) < 0.1, weights=weights) == pytest.approx(0.5, abs=0.05)
+    assert (abs(points - peak).max(axis=1) < 0.1).mean() > 0.1
