@@ -1,6 +1,28 @@
 """Every use of PyMC's private interfaces, so that an upgrade has one place to check."""
 
+from collections.abc import Callable
+from typing import ClassVar
+
 from pymc.step_methods.hmc.base_hmc import BaseHMC
+from rich.progress import TextColumn
+from rich.table import Column
+
+
+class ShowsCount:
+    """Gives a step a column in ``pm.sample``'s progress bar. It must precede the step among the bases."""
+
+    _shown_statistic: ClassVar[str]
+    _shown_heading: ClassVar[str]
+
+    @classmethod
+    def _progressbar_config(cls, n_chains: int = 1) -> tuple[list, dict[str, list]]:
+        field = f"{{task.fields[{cls._shown_statistic}]}}"
+        column = TextColumn(field, table_column=Column(cls._shown_heading, ratio=1))
+        return [column], {cls._shown_statistic: [0] * n_chains}
+
+    @classmethod
+    def _make_progressbar_update_functions(cls) -> tuple[Callable]:
+        return (lambda statistics: {cls._shown_statistic: statistics[cls._shown_statistic]},)
 
 
 def forget_acceptance_history(step: BaseHMC) -> None:

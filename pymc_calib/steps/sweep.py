@@ -9,10 +9,9 @@ import numpy as np
 import pymc as pm
 from numpy.typing import ArrayLike
 from pymc.stats.convergence import SamplerWarning, WarningType
-from rich.progress import TextColumn
-from rich.table import Column
 
 from pymc_calib.models.likelihood import likelihood_terms
+from pymc_calib.models.pymc_private import ShowsCount
 from pymc_calib.steps.base import ChainStep
 from pymc_calib.steps.calibration.density import CachedDensity
 from pymc_calib.steps.density import Density, GraphDensity, Point, start_error
@@ -26,9 +25,10 @@ if TYPE_CHECKING:
 type Width = float | Mapping[str, ArrayLike]
 
 
-class SweepStep(ChainStep):
+class SweepStep(ShowsCount, ChainStep):
     """Updates each scalar of its variables in turn. A subclass sets ``_moves``, one for each variable."""
 
+    _shown_statistic, _shown_heading = "evaluations", "Evaluations"
     _moves: list[Callable[..., Move]]
 
     def __init__(self, model: pm.Model, value_vars: Sequence[Any], width: Width) -> None:
@@ -147,15 +147,6 @@ class SweepStep(ChainStep):
                 )
             widths.append(np.broadcast_to(given, shape))
         return np.concatenate(widths, axis=None)
-
-    @staticmethod
-    def _progressbar_config(n_chains: int = 1) -> tuple[list, dict[str, list]]:
-        column = TextColumn("{task.fields[evaluations]}", table_column=Column("Evaluations", ratio=1))
-        return [column], {"evaluations": [0] * n_chains}
-
-    @staticmethod
-    def _make_progressbar_update_functions() -> tuple[Callable]:
-        return (lambda statistics: {"evaluations": statistics["evaluations"]},)
 
 
 def by_variable(option: Any, model: pm.Model, value_vars: Sequence[Any], label: str, *, default: Any) -> list:

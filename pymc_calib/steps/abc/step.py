@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import cycle, islice
 from typing import Any, ClassVar
 
@@ -11,9 +11,8 @@ import numpy as np
 import pymc as pm
 from pymc.exceptions import SamplingError
 from pymc.util import get_value_vars_from_user_vars
-from rich.progress import TextColumn
-from rich.table import Column
 
+from pymc_calib.models.pymc_private import ShowsCount
 from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
 from pymc_calib.steps.abc.findings import closing_findings, tuning_findings
 from pymc_calib.steps.abc.frame import Frame
@@ -35,7 +34,7 @@ _NO_SIBLINGS = (
 )
 
 
-class ABCStep(ChainStep):
+class ABCStep(ShowsCount, ChainStep):
     """A subclass sets ``_transition``, ``_settings``, and ``_root`` if the user fixed the frame's shape."""
 
     stats_dtypes_shapes: ClassVar[Record] = {
@@ -54,6 +53,7 @@ class ABCStep(ChainStep):
         "warning": (object, None),
     }
 
+    _shown_statistic, _shown_heading = "total_calls", "Simulations"
     _transition: Transition
     _settings: Record
     _root: np.ndarray | None = None
@@ -183,15 +183,6 @@ class ABCStep(ChainStep):
         if self.memory["iteration"] == self._n_iterations:
             messages += closing_findings(statistics)
         statistics["warning"] = "\n".join(messages) or None
-
-    @staticmethod
-    def _progressbar_config(n_chains: int = 1) -> tuple[list, dict[str, list]]:
-        column = TextColumn("{task.fields[total_calls]}", table_column=Column("Simulations", ratio=1))
-        return [column], {"total_calls": [0] * n_chains}
-
-    @staticmethod
-    def _make_progressbar_update_functions() -> tuple[Callable]:
-        return (lambda statistics: {"total_calls": statistics["total_calls"]},)
 
 
 def check_refresh_probability(probability: float | None, *, sticky: bool) -> None:
