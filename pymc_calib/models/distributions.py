@@ -3,7 +3,6 @@
 The hyperparameters' take a ``start``, their support point: a model with ``initvals`` cannot be cloned by PyMC.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,8 +35,10 @@ def _signature(n_parameters: int) -> str:
     return f"[rng],[size],{','.join(['()'] * n_parameters)}->[rng],()"
 
 
-def _floats(values: Sequence[Any]) -> list[Tensor]:
-    return [pt.as_tensor(np.asarray(value, dtype=float)) for value in values]
+class _OfFloats(Continuous):
+    @classmethod
+    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
+        return super().dist([pt.as_tensor(np.asarray(value, dtype=float)) for value in parameters], **options)
 
 
 class _LogBetaRV(_FromQuantile):
@@ -55,7 +56,7 @@ class _LogBetaRV(_FromQuantile):
         return pt.log(-4 * pt.log1p(-distance))
 
 
-class LogBeta(Continuous):
+class LogBeta(_OfFloats):
     """log β, where ρ = exp(-β/4) has a Beta(alpha, beta) density that is held flat for β below ``cap``.
 
     ``flat_mass`` is the probability of that part, and ``capped_mass`` what the plain Beta gives it.
@@ -63,10 +64,6 @@ class LogBeta(Continuous):
 
     rv_type = _LogBetaRV
     rv_op = _LogBetaRV.rv_op
-
-    @classmethod
-    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
-        return super().dist(_floats(parameters), **options)
 
     def support_point(rv: Tensor, size: Tensor, start: Tensor, *others: Tensor) -> Tensor:
         return start
@@ -89,15 +86,11 @@ class _BoundedGammaRV(_FromQuantile):
         return pt.gammaincinv(shape, mass_below + probability * mass) / rate
 
 
-class BoundedGamma(Continuous):
+class BoundedGamma(_OfFloats):
     """The part of a Gamma(shape, rate) with probability ``mass``. Its transform keeps it in bounds."""
 
     rv_type = _BoundedGammaRV
     rv_op = _BoundedGammaRV.rv_op
-
-    @classmethod
-    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
-        return super().dist(_floats(parameters), **options)
 
     def support_point(rv: Tensor, size: Tensor, start: Tensor, *others: Tensor) -> Tensor:
         return start
@@ -118,15 +111,11 @@ class _LogUniformRV(_FromQuantile):
         return lower * (upper / lower) ** probability
 
 
-class LogUniform(Continuous):
+class LogUniform(_OfFloats):
     """Uniform in the logarithm. Its transform keeps it in bounds."""
 
     rv_type = _LogUniformRV
     rv_op = _LogUniformRV.rv_op
-
-    @classmethod
-    def dist(cls, *parameters: Any, **options: Any) -> Tensor:
-        return super().dist(_floats(parameters), **options)
 
     def support_point(rv: Tensor, size: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         return pt.sqrt(lower * upper)
