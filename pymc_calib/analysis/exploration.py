@@ -1,12 +1,13 @@
 """What the analyses that explore the inputs have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.names import safe_names
 from pymc_calib.gp.block import Component
 
@@ -27,6 +28,15 @@ def even_points(n_points: int, n_columns: int, rng: np.random.Generator) -> np.n
 def with_codes(cube: np.ndarray, n_categories: np.ndarray) -> np.ndarray:
     """Turn the categorical columns of points in [0, 1) into codes, each as likely as the others."""
     return np.where(n_categories > 0, np.floor(cube * n_categories), cube)
+
+
+def category_labels(space: InputSpace, names: Sequence[str], n_levels: int) -> np.ndarray:
+    """Return the label of each input's codes, (inputs, levels), with empty text where there is none."""
+    labels = np.full((len(names), n_levels), "", dtype=object)
+    for row, name in zip(labels, names, strict=True):
+        categories = space.categories.get(name, ())
+        row[: len(categories)] = categories
+    return labels.astype(str)
 
 
 def with_more_runs(component: Component, points: np.ndarray, weights: np.ndarray, noise: float) -> Component:

@@ -8,7 +8,13 @@ import xarray as xr
 from scipy.special import ndtri
 
 from pymc_calib.analysis.emulator import Emulator
-from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes
+from pymc_calib.analysis.exploration import (
+    apart_from,
+    category_labels,
+    checked_count,
+    even_points,
+    with_codes,
+)
 from pymc_calib.analysis.labelling import unit_points
 from pymc_calib.analysis.rare_sets import below_cutoff
 from pymc_calib.data.alignment import align
@@ -74,8 +80,8 @@ def history_match(
         with no rows if nothing is. ``share_ruled_out`` (output,) is the part that each observation rules out alone.
 
         Inputs are in your units, with coordinates ``lower``, ``upper`` and ``log`` (input,). The arrays hold a
-        category's code; each input is also a coordinate along ``draw``, which holds its label. A parameter that
-        differs by experiment counts once for each, as ``name[experiment]``.
+        category's code, and the coordinate ``category`` (input, code) its label. Each input is also a coordinate
+        along ``draw``. A parameter that differs by experiment counts once for each, as ``name[experiment]``.
     """
     fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
     n_points, draws = checked_count("n_points", n_points, least=64), checked_count("draws", draws)
@@ -113,7 +119,7 @@ def history_match(
     coords["experiment"] = ("output", np.array(aligned.experiment_labels)[aligned.experiment])
     along_outputs = {key: ("output", values) for key, values in aligned.index.coords().items()}
     for own in (along_outputs, unknowns.along_draws(left)):
-        coords |= apart_from(own, [*variables, *coords, "point", "output"])
+        coords |= apart_from(own, [*variables, *coords, "point", "output", "code"])
     return xr.Dataset(variables, coords)
 
 
@@ -182,7 +188,8 @@ class _Unknowns:
         limits = {
             key: ("input", getattr(self._space, key)[self._positions]) for key in ("lower", "upper", "log")
         }
-        return {"input": self.labels, **limits}
+        labels = category_labels(self._space, self._names, max(1, *self._n_categories[self._positions]))
+        return {"input": self.labels, **limits, "category": (("input", "code"), labels)}
 
 
 class _Implausibility:

@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_calib.analysis.exploration import apart_from, checked_count, even_points, with_codes, with_more_runs
+from pymc_calib.analysis.exploration import (
+    apart_from,
+    category_labels,
+    checked_count,
+    even_points,
+    with_codes,
+    with_more_runs,
+)
 from pymc_calib.analysis.labelling import Outputs
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.gp.blas import one_blas_thread
@@ -197,15 +204,13 @@ def _curve_moments(effects: np.ndarray, outputs: Outputs) -> np.ndarray:
 
 
 def _level_coords(space: InputSpace, levels: np.ndarray) -> dict[str, Any]:
-    values, labels = levels.copy(), np.full(levels.shape, "", dtype=object)
+    values = levels.copy()
     for row, name in enumerate(space.names):
-        if categories := space.categories.get(name):
-            labels[row, : len(categories)] = categories
-        else:
+        if name not in space.categories:
             values[row] = space.from_unit(levels[row], [name])[name]
     dims = ("input", "level")
     return {
         "value": (dims, values),
-        "category": (dims, labels.astype(str)),
+        "category": (dims, category_labels(space, space.names, levels.shape[1])),
         "log": ("input", space.log.copy()),
     }

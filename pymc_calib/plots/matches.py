@@ -35,7 +35,7 @@ def implausibility(
     -------
     ndarray of Axes, shape (inputs, inputs)
     """
-    needed = ["points", "implausibility", "not_ruled_out", "share", "cutoff"]
+    needed = ["points", "implausibility", "not_ruled_out", "share", "cutoff", "category"]
     result = checked_analysis(result, "implausibility", "history_match", needed)
     names = chosen(inputs, result["input"].values.tolist(), "input")
     scales, cutoff = [_scale(result, name) for name in names], float(result["cutoff"])
@@ -86,9 +86,6 @@ def _lone_input(ax: Axes, x: np.ndarray, scores: np.ndarray, cutoff: float, shar
 
 def _scale(result: xr.Dataset, name: str) -> Scale:
     own = result.sel(input=name)
-    lower, upper, codes = float(own["lower"]), float(own["upper"]), own["not_ruled_out"].to_numpy()
-    if lower != 0 or (np.append(own["points"], codes) % 1).any():
-        return Scale(name, is_log=bool(own["log"]), limits=(lower, upper))
-    # Only the draws carry a category's label, so one that is wholly ruled out goes by its code.
-    labels = dict(zip(codes, own[name].values, strict=True)) if name in own.coords else {}
-    return Scale(name, ticks=[labels.get(code, f"code {code}") for code in range(int(upper) + 1)])
+    if labels := [label for label in own["category"].values.tolist() if label]:
+        return Scale(name, ticks=labels)
+    return Scale(name, is_log=bool(own["log"]), limits=(float(own["lower"]), float(own["upper"])))

@@ -59,6 +59,7 @@ def test_categories_are_ruled_out_by_label():
     emulator = pmc.Emulator.fit(pmc.Ensemble(design, design.x + 3 * design.metal.cat.codes))
     result = pmc.history_match(emulator, pmc.Observations([3.5], sd=0.05), random_seed=0)
     assert set(result.metal.values) == {"lead"}
+    assert result.category.values.tolist() == [["", "", ""], ["iron", "lead", "tin"]]
     assert result.share == pytest.approx(0.1, rel=0.15)
     with pytest.raises(ValueError, match="'iron', 'lead', 'tin'"):
         pmc.history_match(emulator, pmc.Observations([3.5], sd=0.05), inputs={"x": [0.1], "metal": ["gold"]})
