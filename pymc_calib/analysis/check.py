@@ -50,17 +50,15 @@ def check(idata: xr.DataTree, *, name: str | None = None) -> CalibrationCheck:
         reachable, of_reach = check_reach(thinned)
         noise, scores, of_errors = check_errors(thinned, residuals)
         parameters, of_parameters = check_parameters(fit, thinned)
-    variances = _variances(thinned, residuals)
+    variances = _variances(thinned, residuals).mean(axis=1)
     sources = {"source": ["noise", "emulator", "discrepancy"]}
-    share = xr.DataArray(
-        (variances / variances.sum(axis=0)).mean(axis=(1, 2)), sources, name="variance_share"
-    )
+    share = xr.DataArray((variances / variances.sum(axis=0)).mean(axis=1), sources, name="variance_share")
     observations = xr.Dataset(
         {
             "observed": ("output", fit.calibration.aligned.values.copy()),
             "residual": ("output", scores),
             "reachable": ("output", reachable),
-            "variance": (("source", "output"), variances.mean(axis=1) * observation_scale(fit) ** 2),
+            "variance": (("source", "output"), variances * observation_scale(fit) ** 2),
         }
     )
     # A column of the index may be called "source", say.

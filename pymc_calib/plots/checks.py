@@ -17,8 +17,7 @@ _MOST_DIVIDERS = 30
 def variance_split(report: CalibrationCheck, *, figure: FigureBase | None = None) -> np.ndarray:
     """Draw the share of each observation's variance that is noise, emulator and discrepancy.
 
-    The first bar and the legend average the shares over draws and observations. The other bars split each
-    observation's mean variance, in which a few draws with a large discrepancy count for more.
+    Each bar splits an observation's variance, averaged over the draws. The first bar and the legend are their mean.
 
     Parameters
     ----------

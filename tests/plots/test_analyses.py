@@ -84,10 +84,19 @@ def test_implausibility_is_drawn_when_nothing_is_left(emulator):
     assert pmc.plots.implausibility(match)[1, 0].collections[0].get_array().min() > 3
 
 
+def test_a_category_that_is_ruled_out_keeps_its_label():
+    design = {"x": np.linspace(0, 1, 30), "metal": ["iron", "lead", "tin"] * 10}
+    ensemble = pmc.Ensemble(design, design["x"] + np.tile([0, 3, 6], 10), categorical=["metal"])
+    match = pmc.history_match(pmc.Emulator.fit(ensemble), pmc.Observations([3.5], sd=0.05), n_points=256)
+    ticks = pmc.plots.implausibility(match)[1, 0].get_yticklabels()
+    assert [tick.get_text() for tick in ticks] == ["iron", "lead", "tin"]
+
+
 def test_the_variance_split_is_the_reports(several):
     report = pmc.check(several, name="scalar")
     overall, each = pmc.plots.variance_split(report)[0]
     variance = report.observations.variance
+    np.testing.assert_allclose(report.variance_share, (variance / variance.sum("source")).mean("output"))
     for ax, shares in ((overall, report.variance_share), (each, variance / variance.sum("source"))):
         heights = [band.get_data().values - band.get_data().baseline for band in ax.patches]
         np.testing.assert_allclose(np.squeeze(heights), shares, atol=1e-12)
