@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_calib.analysis.check_errors import check_errors
+from pymc_calib.analysis.check_grid import check_grid
 from pymc_calib.analysis.check_parameters import check_parameters
 from pymc_calib.analysis.check_reach import check_reach
 from pymc_calib.analysis.check_report import CalibrationCheck, Finding
@@ -68,6 +69,7 @@ def check(idata: xr.DataTree, *, name: str | None = None) -> CalibrationCheck:
     whole["posterior"] = xr.DataTree(fit.posterior)
     findings = [Finding("convergence", message) for message in convergence_findings(whole)]
     findings += of_reach + of_errors + of_parameters + _emulator_findings(share)
+    findings += check_grid(fit, variances.sum(axis=0))
     findings.sort(key=lambda finding: not finding.is_warning)
     return CalibrationCheck(findings, parameters, noise, observations.assign_coords(coords | sources), share)
 

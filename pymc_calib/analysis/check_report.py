@@ -23,7 +23,7 @@ class Finding:
     ----------
     kind : str
         "convergence", "out_of_reach", "misfit", "outlier", "at_bound", "overstated_errors", "uninformed",
-        "trade_off" or "emulator_variance".
+        "trade_off", "emulator_variance" or "coarse_grid".
     message : str
         What was found, and what to try.
     subjects : tuple
