@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from pymc_calib.simulators.calls import Caller, MismatchError, SetupError, check_timeout
@@ -18,6 +19,7 @@ from pymc_calib.simulators.processes import describe_exit, process_group
 from pymc_calib.simulators.templates import fill, names_in
 
 type FilePath = str | os.PathLike[str]
+type Theta = ArrayLike | Mapping[str, Any]
 
 _SEED = "seed"
 _LARGEST_SEED = 2**31 - 1  # It fits a C or Fortran integer.
@@ -93,8 +95,12 @@ class Program:
     def __repr__(self) -> str:
         return f"Program({self._command}, inputs={list(self.inputs)})"
 
-    def __call__(self, theta: ArrayLike, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Run the program once, and return its output. A stochastic one draws its seed from ``rng``."""
+    def __call__(self, theta: Theta, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Run the program once, and return its output.
+
+        ``theta`` is in the order of ``inputs``, or a dict or Series by name. A stochastic program draws its seed
+        from ``rng``.
+        """
         values = self._values(theta, rng)
         with tempfile.TemporaryDirectory(prefix="pymc_calib_", ignore_cleanup_errors=True) as scratch:
             folder, stdout = Path(scratch, "run"), Path(scratch, "stdout")
@@ -108,7 +114,16 @@ class Program:
         words = [Path(word).name if os.path.isabs(word) else word for word in self._command]
         return [words, list(self._templates.values()), self._environment]
 
-    def _values(self, theta: ArrayLike, rng: np.random.Generator | None) -> dict[str, Any]:
+    def _values(self, theta: Theta, rng: np.random.Generator | None) -> dict[str, Any]:
+        if isinstance(theta, Mapping) or (
+            isinstance(theta, pd.Series) and theta.index.inferred_type == "string"
+        ):
+            given = dict(theta.items())
+            if set(given) != set(self.inputs):
+                raise MismatchError(
+                    f"theta names {tuple(given)}, but the program's inputs are {self.inputs}."
+                )
+            theta = [given[name] for name in self.inputs]
         entries = np.array(theta, dtype=object).ravel().tolist()
         if len(entries) != len(self.inputs):
             raise MismatchError(
@@ -178,7 +193,10 @@ def with_time_limit(caller: Caller, timeout: float) -> Caller:
 def _read_numbers(path: Path) -> np.ndarray:
     if not path.read_bytes().strip():
         raise ValueError("it is empty")
-    return np.loadtxt(path)
+    try:
+        return np.loadtxt(path)
+    except ValueError as error:
+        raise ValueError(f"{error} For a header, commas or text, give Program a `read` function.") from error
 
 
 def _as_command(command: Sequence[FilePath]) -> list[str]:

@@ -33,6 +33,19 @@ def spring(executable, tmp_path):
     return build
 
 
+def test_inputs_may_be_named_in_any_order(spring):
+    named = {"offset": 1.0, "slope": 2.0}
+    for theta in (named, pd.Series(named), pd.Series([2.0, 1.0])):
+        np.testing.assert_array_equal(spring()(theta), 2 * X + 1)
+    with pytest.raises(Exception, match=r"theta names \('slope',\).*'offset'"):
+        spring()({"slope": 2.0})
+
+
+def test_output_with_a_header_asks_for_a_reader():
+    with pytest.raises(ChildProcessError, match="`read` function"):
+        pmc.Program(["echo", "level,{level}"], inputs=["level"])([1.0])
+
+
 def test_inputs_arrive_to_the_last_bit_and_the_folder_is_removed(spring, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     np.testing.assert_array_equal(spring()(np.array([0.0, 0.1 + 0.2])), [0.1 + 0.2] * 3)
