@@ -9,10 +9,15 @@ version = release = metadata.version(project)
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 
+# Members that the package's own modules share. They are neither documented nor pinned.
+_INTERNAL = (
+    "to_record, from_record, review, settings, given_index, given_names, kept_outputs, is_numbered, "
+    "standardised, standardised_sd, unit_design, value_labels, slot, experiment_size"
+)
 autodoc_default_options = {
     "members": True,
     "member-order": "bysource",
-    "exclude-members": "to_record, from_record",
+    "exclude-members": _INTERNAL,
 }
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"

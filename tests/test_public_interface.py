@@ -2,11 +2,14 @@
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pymc_calib as pmc
 
 PINNED = Path(__file__).with_name("public_interface.txt")
+DOCS = Path(__file__).parents[1] / "docs"
+INTERNAL = set(runpy.run_path(str(DOCS / "conf.py"))["_INTERNAL"].split(", "))
 
 
 def signature_of(function):
@@ -32,7 +35,7 @@ def describe_class(name, cls):
     members = {member for base in ours for member in [*vars(base), *inspect.get_annotations(base)]}
     constructor = next((member for member in ("__init__", "__new__") if member in members), None)
     yield f"class {name}" + (signature_of(getattr(cls, constructor)) if constructor else "")
-    for member in sorted(members):
+    for member in sorted(members - INTERNAL):
         if member == "__call__" or not member.startswith("_"):
             value = getattr(cls, member, None)
             is_method = inspect.isfunction(value) or inspect.ismethod(value)
@@ -44,7 +47,7 @@ def test_the_interface_is_the_pinned_one():
 
 
 def test_the_api_page_has_every_public_name():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    page = (DOCS / "api.md").read_text()
     documented = re.findall(r"^\.\. auto\w+:: [\w.]+\.(\w+)$", page, re.MULTILINE)
     assert sorted(documented) == sorted(pmc.__all__)
 

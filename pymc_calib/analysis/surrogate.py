@@ -17,7 +17,7 @@ from scipy.special import digamma, polygamma
 from pymc_calib.analysis.emulator import Emulator
 from pymc_calib.data.design import read_design
 from pymc_calib.data.ensemble import Ensemble
-from pymc_calib.data.messages import warn
+from pymc_calib.data.messages import counted, warn
 from pymc_calib.models.abc_estimators import shrunk_covariance
 from pymc_calib.models.abc_likelihoods import check_count, checked_data, checked_epsilon, flattened, parts_of
 from pymc_calib.models.abc_term import Summary, statistics_of, summarise
@@ -93,6 +93,10 @@ class Surrogate:
             groups.transform("std") > 0, 0
         )
         self.correlation = _correlation(standardised[runs[0].notna()].to_numpy())
+
+    def __repr__(self) -> str:
+        means = self.mean.ensemble
+        return f"Surrogate of {counted(means.n_outputs, 'statistic')} from {means.n_runs} points\n  {means.inputs}"
 
     @classmethod
     def from_simulator(

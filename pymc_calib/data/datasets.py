@@ -32,6 +32,10 @@ class Problem:
     truth: dict[str, float]
     holdout: Ensemble | None
 
+    def __repr__(self) -> str:
+        held_out = [f"Holdout of {self.holdout.n_runs} runs"] if self.holdout is not None else []
+        return "\n".join([repr(self.ensemble), repr(self.observations), f"Truth: {self.truth}", *held_out])
+
 
 def cosmology() -> Problem:
     """Five cosmological parameters, from the matter power spectrum.

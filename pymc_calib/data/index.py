@@ -168,8 +168,13 @@ class OutputIndex(Frozen):
         return cls(dict(zip(record["names"], record["columns"], strict=True)), record["series"])
 
     def __repr__(self) -> str:
-        entries = listed(self.take(slice(3)).labels()) + (", ..." if len(self) > 3 else "")
-        return f"OutputIndex({', '.join(self._columns)}: {entries}; {len(np.unique(self.series))} series)"
+        described = []
+        for name, column in self._columns.items():
+            if column.dtype.kind == "U":
+                described.append(f"{name} in {{{listed(dict.fromkeys(column.tolist()), most=4)}}}")
+            elif len(known := np.sort(column[~pd.isna(column)])):
+                described.append(f"{name} in [{', '.join(_as_text(known[[0, -1]], digits=6))}]")
+        return f"OutputIndex({', '.join(described)})"
 
 
 def _as_number(column: np.ndarray) -> np.ndarray:
@@ -178,9 +183,9 @@ def _as_number(column: np.ndarray) -> np.ndarray:
     return column / np.timedelta64(1, "D") if column.dtype.kind == "m" else column.astype(float)
 
 
-def _as_text(column: np.ndarray) -> list[str]:
+def _as_text(column: np.ndarray, digits: int = 12) -> list[str]:
     if column.dtype.kind == "f":
-        return ["" if np.isnan(value) else f"{value:.12g}" for value in column.tolist()]
+        return ["" if np.isnan(value) else f"{value:.{digits}g}" for value in column.tolist()]
     return pd.Series(column).astype(str).fillna("").tolist()
 
 

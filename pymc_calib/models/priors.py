@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,7 @@ class CorrelationPrior:
 
     alpha: float = 1.0
     beta: float = 0.1
+    _: KW_ONLY
     flat_above: float | None = 0.999
 
     def __post_init__(self) -> None:
@@ -138,6 +139,10 @@ class Priors:
             object.__setattr__(
                 self, field.name, field.default if given is None else _checked(field.name, given)
             )
+
+    def __repr__(self) -> str:
+        given = [(field, getattr(self, field.name)) for field in fields(self)]
+        return f"Priors({', '.join(f'{field.name}={own!r}' for field, own in given if own is not field.default)})"
 
     @classmethod
     def gpmsa(cls, **replacements: Any) -> Self:

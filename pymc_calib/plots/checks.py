@@ -14,14 +14,14 @@ from pymc_calib.plots.scales import Scale
 _MOST_DIVIDERS = 30
 
 
-def variance_split(report: CalibrationCheck, *, figure: FigureBase | None = None) -> np.ndarray:
+def variance_split(result: CalibrationCheck, *, figure: FigureBase | None = None) -> np.ndarray:
     """Draw the share of each observation's variance that is noise, emulator and discrepancy.
 
     Each bar splits an observation's variance, averaged over the draws. The first bar and the legend are their mean.
 
     Parameters
     ----------
-    report
+    result
         From :func:`~pymc_calib.check`.
     figure
         As in :func:`design`.
@@ -30,23 +30,23 @@ def variance_split(report: CalibrationCheck, *, figure: FigureBase | None = None
     -------
     ndarray of Axes, shape (1, 2)
     """
-    if not isinstance(report, CalibrationCheck):
+    if not isinstance(result, CalibrationCheck):
         raise TypeError(
             "plots.variance_split takes the report that check returns, as in plots.variance_split(pmc.check(idata)), "
-            f"not {type(report).__name__}."
+            f"not {type(result).__name__}."
         )
     axes = grid(figure, 1, 2, (3.8, 3.6))
-    (overall, ax), variance = axes[0], report.observations["variance"].to_numpy()
+    (overall, ax), variance = axes[0], result.observations["variance"].to_numpy()
     ax.get_gridspec().set_width_ratios([1, 9])
-    bands = _stack(overall, report.variance_share.to_numpy()[:, None])
+    bands = _stack(overall, result.variance_share.to_numpy()[:, None])
     _stack(ax, variance / variance.sum(axis=0))
     overall.set(xticks=[], xlabel="all", ylabel="mean share of the variance")
-    experiment = report.observations["experiment"].to_numpy()
+    experiment = result.observations["experiment"].to_numpy()
     if len(ends := np.flatnonzero(experiment[1:] != experiment[:-1])) < _MOST_DIVIDERS:
         ax.vlines(ends + 0.5, 0, 1, color="white")
-    _observations(report.observations).apply(ax)
+    _observations(result.observations).apply(ax)
     ax.set_ylabel("share of the mean variance")
-    labels = [f"{source}: {share:.0%}" for source, share in report.variance_share.to_series().items()]
+    labels = [f"{source}: {share:.0%}" for source, share in result.variance_share.to_series().items()]
     legend(axes, dict(zip(labels, bands, strict=True)))
     return axes
 

@@ -22,7 +22,7 @@ _POLE = 1.003
 
 
 def basis(
-    result: Any, *, series: Series = None, name: str | None = None, figure: FigureBase | None = None
+    idata: Any, *, series: Series = None, name: str | None = None, figure: FigureBase | None = None
 ) -> np.ndarray:
     """Draw the shapes of the leading basis vectors, and the share of the runs' variance that the basis leaves out.
 
@@ -30,7 +30,7 @@ def basis(
 
     Parameters
     ----------
-    result : DataTree or Emulator
+    idata : DataTree or Emulator
         Of an emulator or calibration model.
     series, name, figure
         As in :func:`runs`.
@@ -39,7 +39,7 @@ def basis(
     -------
     ndarray of Axes, two-dimensional
     """
-    emulation = fit_of(result, name, "basis").emulation
+    emulation = fit_of(idata, name, "basis").emulation
     shapes = (emulation.vectors / np.abs(emulation.vectors).max(axis=0)).T[:_MOST_VECTORS]
     labels, panels = _component_labels(emulation), panels_of(emulation.ensemble.index, series)
     axes = flowing_grid(figure, 1 + sum(len(shapes[:_MOST_MAPS]) if panel.is_map else 1 for panel in panels))
@@ -71,7 +71,7 @@ def _left_out(ax: Axes, shares: np.ndarray) -> None:
         title(ax, f"nothing is left out with {len(shares) - 1}")
 
 
-def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = None) -> np.ndarray:
+def rho(idata: Any, *, name: str | None = None, figure: FigureBase | None = None) -> np.ndarray:
     """Draw each input's ρ in each component: the median, with 50% and 90% intervals.
 
     ρ = exp(-β / 4) is, for the default kernel, the correlation between runs half the input's range apart.
@@ -80,7 +80,7 @@ def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = Non
 
     Parameters
     ----------
-    result : DataTree or Emulator
+    idata : DataTree or Emulator
         Of an emulator or calibration model.
     name, figure
         As in :func:`design`.
@@ -90,7 +90,7 @@ def rho(result: Any, *, name: str | None = None, figure: FigureBase | None = Non
     ndarray of Axes, two-dimensional
         A panel for each component.
     """
-    fit = fit_of(result, name, "rho")
+    fit = fit_of(idata, name, "rho")
     names, labels = fit.ensemble.inputs.names, _component_labels(fit.emulation)
     draws = np.exp(-fit.hyper_draws(2000)[..., : len(names)] / 4)
     quantiles = np.quantile(draws, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)

@@ -33,7 +33,7 @@ _MOST_CURVES = 1000
 
 
 def design(
-    source: Any,
+    ensemble: Any,
     *,
     proposed: Any = None,
     inputs: Names = None,
@@ -44,7 +44,7 @@ def design(
 
     Parameters
     ----------
-    source : Ensemble, DataTree or Emulator
+    ensemble : Ensemble, DataTree or Emulator
         The runs, or a result that holds them.
     proposed : DataFrame, optional
         Further points to mark, such as those from :func:`~pymc_calib.next_runs`.
@@ -59,7 +59,7 @@ def design(
     -------
     ndarray of Axes, shape (inputs, inputs)
     """
-    ensemble, _ = ensemble_of(source, name, "design")
+    ensemble, _ = ensemble_of(ensemble, name, "design")
     space = ensemble.inputs
     names = chosen(inputs, space.names, "input")
     columns, scales = [space.find(own) for own in names], [Scale.of_input(space, own) for own in names]
@@ -86,7 +86,7 @@ def design(
 
 
 def runs(
-    source: Any,
+    ensemble: Any,
     observations: Observations | None = None,
     *,
     series: Series = None,
@@ -99,7 +99,7 @@ def runs(
 
     Parameters
     ----------
-    source : Ensemble, DataTree or Emulator
+    ensemble : Ensemble, DataTree or Emulator
         The runs, or a result that holds them.
     observations
         By default those of the result, if it has any. Bars are one stated sd.
@@ -112,7 +112,7 @@ def runs(
     -------
     ndarray of Axes, two-dimensional
     """
-    ensemble, fit = ensemble_of(source, name, "runs")
+    ensemble, fit = ensemble_of(ensemble, name, "runs")
     aligned = fit.comparison.aligned if fit and fit.comparison else None
     aligned = aligned if observations is None else align(observations, ensemble)
     measured = None if aligned is None else Measured(ensemble, aligned)

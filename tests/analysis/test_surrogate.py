@@ -43,6 +43,7 @@ def test_it_learns_means_noise_and_correlation_in_any_units(runs):
     predicted = surrogate.predict(at) / np.array([1e-5, 1e5])
     assert np.all(np.abs(predicted["mean"] - np.hstack([at, at**2])) < 4.5 * predicted["sd"])
     assert predicted["sd"].max() < 0.05
+    assert repr(surrogate).startswith("Surrogate of 2 statistics from 40 points")
     np.testing.assert_allclose(predicted["noise_sd"], 0.2 * np.exp(at) * [1, 1], rtol=0.12)
     assert surrogate.correlation[0, 1] == pytest.approx(0.8, abs=0.04)
 

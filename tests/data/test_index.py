@@ -9,6 +9,21 @@ from pymc_calib.data.index import OutputIndex
 DETECTORS = {"detector": ["near", "far", "near", "far", "near"], "energy": [3, 10, 1, 1, 2]}
 
 
+@pytest.mark.parametrize(
+    ("index", "described"),
+    [
+        (DETECTORS, "detector in {'near', 'far'}, energy in [1, 10]"),
+        (
+            {"kind": ["peak", "curve", "curve"], "t": [np.nan, 2 / 3, 0]},
+            "kind in {'peak', 'curve'}, t in [0, 0.666667]",
+        ),
+        ({"day": pd.to_datetime(["2020-03-01", "2020-01-01"])}, "day in [2020-01-01, 2020-03-01]"),
+    ],
+)
+def test_the_repr_gives_the_series_and_the_ranges(index, described):
+    assert repr(OutputIndex.read(index)) == f"OutputIndex({described})"
+
+
 def interpolate(grid, values, targets):
     grid = OutputIndex.read(grid)
     grid.check_as_grid()

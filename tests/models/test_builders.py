@@ -142,7 +142,12 @@ def test_the_graphs_gradient_matches_finite_differences():
 
 
 @pytest.mark.parametrize(
-    "prior", [pmc.CorrelationPrior(), pmc.CorrelationPrior(2, 0.5, None), pmc.CorrelationPrior(3, 2, 0.6)]
+    "prior",
+    [
+        pmc.CorrelationPrior(),
+        pmc.CorrelationPrior(2, 0.5, flat_above=None),
+        pmc.CorrelationPrior(3, 2, flat_above=0.6),
+    ],
 )
 def test_the_correlation_prior_is_normalised_and_drawn_from(prior):
     with pm.Model():
