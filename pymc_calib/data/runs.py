@@ -50,7 +50,7 @@ def paired_rows(design: pd.DataFrame, outputs: pd.DataFrame) -> tuple[np.ndarray
             f"The design has {len(design)} rows, but the outputs have {len(outputs)}. Give one row of each "
             "for every run, with NaN for a failed run's outputs. If a file has no header, use "
             "pd.read_csv(..., header=None); skip a title with skiprows=1, a row of units with skiprows=[1], "
-            "or a footer with skipfooter=1."
+            "or a footer with skipfooter=1. Widen a table with a row for each number by DataFrame.pivot."
         )
     design_rows, output_rows = rows[0], rows[1][pair_rows(labels[1], labels[0], "the outputs", "the design")]
     has_inputs, has_outputs = filled[0][design_rows], filled[1][output_rows]

@@ -200,7 +200,8 @@ def _stored_words(result: xr.DataTree, name: str | None) -> np.ndarray:
     if not found:
         raise ValueError(
             "This is not the result of a calibration_model or an emulator_model, or it has lost its "
-            "constant_data group. Pass the whole DataTree that sampling returned."
+            "constant_data group. Pass the whole DataTree that sampling returned. For any other model, such as "
+            "one with a Simulator, use ArviZ and pm.sample_posterior_predictive."
         )
     if name is None:
         matches = [""] if "" in found else list(found)
