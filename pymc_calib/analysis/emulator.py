@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_calib.analysis.labelling import Outputs, input_coords, unit_points
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted
@@ -44,8 +45,7 @@ class Emulator:
     """
 
     def __init__(self, idata: xr.DataTree, *, name: str | None = None, draws: int = 32) -> None:
-        if not isinstance(draws, int | np.integer) or draws < 1:
-            raise ValueError(f"draws is {draws!r}, but must be a whole number from 1 up.")
+        checked_count("draws", draws)
         self._fit = read_fit(idata, name)
         self._hyper = self._fit.hyper_draws(draws)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,6 @@ import numpy as np
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.names import safe_names
 from pymc_calib.gp.block import Component
-
-
-def checked_count(name: str, value: Any, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} up.")
-    return int(value)
 
 
 def even_points(n_points: int, n_columns: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,13 +11,13 @@ from pymc_calib.analysis.emulator import Emulator
 from pymc_calib.analysis.exploration import (
     apart_from,
     category_labels,
-    checked_count,
     even_points,
     with_codes,
 )
 from pymc_calib.analysis.labelling import unit_points
 from pymc_calib.analysis.rare_sets import below_cutoff
 from pymc_calib.data.alignment import align
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.observations import Observations
 from pymc_calib.gp.blas import one_blas_thread

@@ -11,8 +11,9 @@ import pandas as pd
 import pymc as pm
 from pymc.initial_point import make_initial_point_fns_per_chain
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.models.abc_estimators import Estimator, SyntheticNormal, shrunk_covariance
-from pymc_calib.models.abc_likelihoods import check_choice, check_count
+from pymc_calib.models.abc_likelihoods import check_choice
 from pymc_calib.models.abc_term import ABCTerm, draw_seeds
 from pymc_calib.steps.abc.probes import (
     LEAST_SMOOTHNESS,
@@ -121,7 +122,7 @@ def pilot_check(
     index = names.index(str(name))
     term = target.terms[index]
     n_runs = max(500, 10 * term.n_simulations) if n_runs is None else n_runs
-    check_count("n_runs", n_runs, least=max(50, 2 * term.n_simulations))
+    checked_count("n_runs", n_runs, least=max(50, 2 * term.n_simulations))
     position = _position(model, target, point or {})
     if (evaluation := target.evaluate(position)) is None:
         raise ValueError("The model's density is zero at `point`. Give values strictly inside the priors.")

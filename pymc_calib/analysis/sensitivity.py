@@ -8,12 +8,12 @@ import xarray as xr
 from pymc_calib.analysis.exploration import (
     apart_from,
     category_labels,
-    checked_count,
     even_points,
     with_codes,
     with_more_runs,
 )
 from pymc_calib.analysis.labelling import Outputs
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.block import RESIDUAL, Block

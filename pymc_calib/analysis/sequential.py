@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_calib.analysis.exploration import checked_count
 from pymc_calib.analysis.run_choice import next_runs
 from pymc_calib.analysis.sequential_plan import Plan
 from pymc_calib.data.alignment import align
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.design import input_space, read_design
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed

@@ -15,11 +15,12 @@ from numpy.typing import ArrayLike
 from scipy.special import digamma, polygamma
 
 from pymc_calib.analysis.emulator import Emulator
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.design import read_design
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import counted, warn
 from pymc_calib.models.abc_estimators import shrunk_covariance
-from pymc_calib.models.abc_likelihoods import check_count, checked_data, checked_epsilon, flattened, parts_of
+from pymc_calib.models.abc_likelihoods import checked_data, checked_epsilon, flattened, parts_of
 from pymc_calib.models.abc_term import Summary, statistics_of, summarise
 from pymc_calib.models.confinement import cut
 from pymc_calib.models.graphs import static_shape
@@ -121,7 +122,7 @@ class Surrogate:
                 "A surrogate needs pmc.Simulator(fn, shape=..., stochastic=True). For a deterministic "
                 "simulator, use run_ensemble and Emulator."
             )
-        check_count("replicates", replicates, least=2)
+        checked_count("replicates", replicates, least=2)
         table = read_design(design, bounds, ())
         table = table.iloc[np.repeat(np.arange(len(table)), replicates)].reset_index(drop=True)
         batch = run_batch(

@@ -1,7 +1,6 @@
 """Likelihoods for a stochastic simulator that has none of its own."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.models.abc_estimators import COVARIANCES, DENSITIES, KERNELS
 from pymc_calib.models.abc_term import ABCTerm, SimulatedData, Summary, summarise
 from pymc_calib.simulators.simulator import Simulator
@@ -69,7 +69,7 @@ def SyntheticLikelihood(
     if n_simulations is None:
         n_simulations = 10 if covariance == "diagonal" else max(10, 3 * len(statistics))
         n_simulations *= 5 if density == "kde" else 1
-    check_count("n_simulations", n_simulations, least=2)
+    checked_count("n_simulations", n_simulations, least=2)
     if covariance == "full" and n_simulations <= len(statistics):
         raise ValueError(
             f"n_simulations={n_simulations} is too few for the full covariance of {len(statistics)} "
@@ -116,7 +116,7 @@ def KernelLikelihood(
         The observed variable. Its predictive draws are raw runs of the simulator, without the tolerance.
     """
     check_choice("kernel", kernel, KERNELS)
-    check_count("n_simulations", n_simulations, least=1)
+    checked_count("n_simulations", n_simulations, least=1)
     data, statistics = _checked_inputs(simulator, observed, summary)
     tolerance = checked_epsilon(epsilon, len(statistics))
     if not tolerance.all():
@@ -133,11 +133,6 @@ def abc_terms(model: pm.Model) -> list[pt.TensorVariable]:
 def check_choice(option: str, value: object, choices: Collection[str | None]) -> None:
     if value not in choices:
         raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_count(option: str, value: object, *, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}.")
 
 
 def _checked_inputs(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import match_names
 from pymc_calib.simulators.calls import Caller, MismatchError, check_timeout
@@ -169,8 +170,7 @@ def _caller_of(simulator: AnySimulator, timeout: float | None) -> Caller:
 
 
 def _check_replicates(replicates: int, caller: Caller) -> None:
-    if not isinstance(replicates, Integral) or replicates < 1:
-        raise ValueError(f"replicates must be a positive integer, not {replicates!r}.")
+    checked_count("replicates", replicates)
     if replicates > 1 and not caller.stochastic:
         raise ValueError(
             "Replicates need a simulator that takes a seed: Simulator(fn, shape=..., stochastic=True) for "

@@ -1,11 +1,11 @@
 """Space-filling designs."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.data.design import input_space
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.names import refuse_duplicates, tidy
@@ -44,7 +44,7 @@ def latin_hypercube(
 
     space = _space(bounds, log_inputs)
     engine = qmc.LatinHypercube(len(space.names), optimization="random-cd", rng=random_seed)
-    return space.from_unit(engine.random(_checked_count(n_runs)))
+    return space.from_unit(engine.random(checked_count("n_runs", n_runs)))
 
 
 def sobol_design(
@@ -64,7 +64,7 @@ def sobol_design(
 
     space = _space(bounds, log_inputs)
     engine = qmc.Sobol(len(space.names), rng=random_seed)
-    return space.from_unit(engine.random_base2((_checked_count(n_runs) - 1).bit_length())[:n_runs])
+    return space.from_unit(engine.random_base2((checked_count("n_runs", n_runs) - 1).bit_length())[:n_runs])
 
 
 def _space(bounds: Bounds, log_inputs: Iterable[str]) -> InputSpace:
@@ -74,9 +74,3 @@ def _space(bounds: Bounds, log_inputs: Iterable[str]) -> InputSpace:
     refuse_duplicates(names, "input in bounds")
     # Every bound is stated, so the two rows only supply the names.
     return input_space(pd.DataFrame({name: [1.0, 2.0] for name in names}), bounds, log_inputs)
-
-
-def _checked_count(n_runs: int) -> int:
-    if not isinstance(n_runs, Integral) or n_runs < 1:
-        raise ValueError(f"n_runs must be a positive integer, not {n_runs!r}.")
-    return int(n_runs)

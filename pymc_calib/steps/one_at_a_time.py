@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pymc as pm
 from pymc.util import get_value_vars_from_user_vars
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.steps.density import is_integer
 from pymc_calib.steps.scalar_moves import (
     Move,
@@ -100,9 +100,7 @@ class OneAtATimeSlice(SweepStep):
         value_vars = _chosen(vars, model, default=model.continuous_value_vars or model.value_vars)
         if integers := [var.name for var in value_vars if is_integer(var)]:
             raise ValueError(f"A slice step cannot move the integers {integers}. Use OneAtATimeMetropolis.")
-        if not isinstance(max_steps, Integral) or max_steps < 1:
-            raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}.")
-        self._max_steps: int = int(max_steps)
+        self._max_steps: int = checked_count("max_steps", max_steps)
         self._moves = [partial(slice_move, max_steps=self._max_steps)] * len(value_vars)
         super().__init__(model, value_vars, width)
 

@@ -45,7 +45,7 @@ def test_a_longer_sobol_design_extends_a_shorter_one():
         ({"a": (0, np.inf)}, 5, (), "finite"),
         ({"a": (0, 1)}, 5, ["a"], "must be positive"),
         ({"a": (0, 1)}, 5, ["b"], "Unknown input"),
-        ({"a": (0, 1)}, 2.5, (), "positive integer"),
+        ({"a": (0, 1)}, 2.5, (), "from 1 up"),
     ],
 )
 def test_bad_input(bounds, n_runs, log_inputs, message):

@@ -103,7 +103,7 @@ def test_no_success_is_an_error_that_shows_the_cause():
         ({"bounds": {"a": (0.5, 1)}}, "outside its bounds", 0),
         ({"design": DESIGN.mask(DESIGN > 2.9)}, "missing values in row", 0),
         ({"replicates": 3}, "takes a seed", 0),
-        ({"replicates": 0}, "positive integer", 0),
+        ({"replicates": 0}, "from 1 up", 0),
         ({"timeout": -1}, "positive number", 0),
         ({"index": [1, 2]}, "index has 2 entries", 1),
     ],

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import pymc as pm
 from numpy.typing import ArrayLike
 
+from pymc_calib.data.counts import checked_count
 from pymc_calib.models.abc_estimators import BallKernel
-from pymc_calib.models.abc_likelihoods import check_choice, check_count
+from pymc_calib.models.abc_likelihoods import check_choice
 from pymc_calib.steps.abc.chain import Transition
 from pymc_calib.steps.abc.corrected import CorrectedHMC
 from pymc_calib.steps.abc.dynamics.base import Dynamics
@@ -157,9 +158,9 @@ class HamiltonianABC(ABCStep):
         check_choice("gradient", options["gradient"], (*_FITTED, *_DIFFERENCED, None))
         check_choice("seeds", options["seeds"], ("sticky", "fresh"))
         check_refresh_probability(options["refresh_probability"], sticky=options["seeds"] == "sticky")
-        check_count("n_masks", options["n_masks"], least=1)
+        checked_count("n_masks", options["n_masks"], least=1)
         if options["n_steps"] is not None:
-            check_count("n_steps", options["n_steps"], least=1)
+            checked_count("n_steps", options["n_steps"], least=1)
         for name in ("step_size", "friction", "difference_step"):
             if options[name] is not None and not 0 < options[name] < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {options[name]!r}.")
