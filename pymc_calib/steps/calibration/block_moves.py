@@ -15,18 +15,22 @@ from pymc_calib.storage.records import Record
 _DEGREES = 5.0
 _SHRINKAGE = 0.88
 _TARGET_ACCEPTANCE = 0.33
+_LOG_LEAP_RANGE = (-1.5, 2.0)
 _DIFFERENCE = 0.02
 # How many draws of the chain the earlier fit counts for.
 _PRIOR_DRAWS = 25
 
 
-def new_record(coordinates: np.ndarray, centre: np.ndarray, covariance: np.ndarray, n_moves: float) -> Record:
-    """``n_moves`` below 1 is the chance of a move in each iteration."""
+def new_record(
+    coordinates: np.ndarray, centre: np.ndarray, covariance: np.ndarray, n_moves: float, n_leaps: float = 0.0
+) -> Record:
+    """``n_moves`` below 1 is the chance of a move in each iteration. ``n_leaps`` is a mean."""
     return {
         "coordinates": coordinates,
         "centre": centre,
         "covariance": covariance,
         "n_moves": n_moves,
+        "n_leaps": n_leaps,
         "step": 0.7,
         "history": np.empty((0, len(coordinates))),
     }
@@ -51,33 +55,48 @@ class BlockMoves:
         self._inverse = np.linalg.inv(self._root)
 
     def move(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
-        """Return the next state, and the inner steps' mean chance of acceptance; NaN if there were none."""
-        record, size = self.record, len(self._coordinates)
+        """Return the next state, and the chance that a step was accepted; NaN if there was none."""
+        record = self.record
         if record["n_moves"] < 1 and rng.random() > record["n_moves"]:
             return state, math.nan
-        count = math.ceil(record["n_moves"])
-        steps = np.minimum(record["step"] * rng.uniform(0.6, 1.6, count), 1.0).tolist()
-        noises = rng.standard_t(_DEGREES + 1, (count, size)) / math.sqrt(_DEGREES + 1)
-        end, whitened = state, self._inverse @ (state.position[self._coordinates] - record["centre"])
-        spread, acceptance = np.sqrt(_DEGREES + whitened**2), 0.0
-        for step, noise in zip(steps, noises, strict=True):
-            proposed = math.sqrt(1 - step**2) * whitened + step * spread * noise
-            new_spread = np.sqrt(_DEGREES + proposed**2)
-            new = end.moved(self._coordinates, record["centre"] + self._root @ proposed)
-            log_ratio = (
-                new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
-            )
-            acceptance += chance(log_ratio) / count
-            if accepts(log_ratio, rng):
-                end, whitened, spread = new, proposed, new_spread
-        if end is not state and accepts(end.logp - end.partial_logp - state.logp + state.partial_logp, rng):
-            state = end
+        state, acceptance = self._steps(state, math.ceil(record["n_moves"]), rng)
+        for _ in range(rng.poisson(record["n_leaps"])):
+            state = self._leap(state, rng)
         if phase.rate:
             record["step"] = min(
                 record["step"] * math.exp(phase.rate * (acceptance - _TARGET_ACCEPTANCE)), 1.7
             )
             remember(record, state.position[self._coordinates])
         return state, acceptance
+
+    def _steps(self, state: State, count: int, rng: np.random.Generator) -> tuple[State, float]:
+        centre = self.record["centre"]
+        steps = np.minimum(self.record["step"] * rng.uniform(0.6, 1.6, count), 1.0).tolist()
+        noises = rng.standard_t(_DEGREES + 1, (count, len(centre))) / math.sqrt(_DEGREES + 1)
+        end, whitened = state, self._inverse @ (state.position[self._coordinates] - centre)
+        spread, acceptance = np.sqrt(_DEGREES + whitened**2), 0.0
+        for step, noise in zip(steps, noises, strict=True):
+            proposed = math.sqrt(1 - step**2) * whitened + step * spread * noise
+            new_spread = np.sqrt(_DEGREES + proposed**2)
+            new = end.moved(self._coordinates, centre + self._root @ proposed)
+            log_ratio = (
+                new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
+            )
+            acceptance += chance(log_ratio) / count
+            if accepts(log_ratio, rng):
+                end, whitened, spread = new, proposed, new_spread
+        log_ratio = end.logp - end.partial_logp - state.logp + state.partial_logp
+        return end if accepts(log_ratio, rng) else state, acceptance * chance(log_ratio)
+
+    def _leap(self, state: State, rng: np.random.Generator) -> State:
+        """Walk one or two coordinates, on any scale and against the whole density.
+
+        This reaches other modes, and frees a chain that the observations hold far from the runs' own posterior.
+        """
+        chosen = np.unique(rng.choice(self._coordinates, 1 + rng.integers(2)))
+        scale = math.exp(rng.uniform(*_LOG_LEAP_RANGE))
+        new = state.moved(chosen, rng.normal(state.position[chosen], scale))
+        return new if accepts(new.logp - state.logp, rng) else state
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         record, history = self.record, recall(self.record)

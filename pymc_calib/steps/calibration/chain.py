@@ -17,6 +17,7 @@ from pymc_calib.steps.calibration.survey import BlockName, Role, Survey, seconds
 from pymc_calib.storage.records import Record
 
 _MOST_JOINT_COORDINATES = 20
+_LEAPING_RUNS_PER_COORDINATE = 5
 STATISTICS = ("block_acceptance", "joint_acceptance", "gradient_acceptance")
 
 
@@ -32,10 +33,8 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
         mode, covariance = laplace_fit(state, coordinates, blocks, found.scales[coordinates])
         if (moved := state.moved(coordinates, mode)).logp > -math.inf:
             state = moved
-        n_moves = (
-            max(2, len(members) // 2) if len(blocks) == 1 else len(members) * (1 if len(blocks) <= 3 else 0.5)
-        )
-        singles.append(block_moves.new_record(coordinates, mode, covariance, n_moves))
+        counts = _move_counts(state, blocks, len(members))
+        singles.append(block_moves.new_record(coordinates, mode, covariance, *counts))
     for coordinate in np.flatnonzero(is_integer)[:, None]:
         singles.append(
             block_moves.new_record(
@@ -56,6 +55,15 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
     if len(others):
         records["gradient"] = gradient_moves.new_record(smooth, found.scales[smooth])
     return state, records
+
+
+def _move_counts(state: State, blocks: tuple[BlockName, ...], size: int) -> tuple[float, float]:
+    """Return an iteration's steps and leaps for ``size`` coordinates."""
+    if len(blocks) > 1:
+        return size * (1 if len(blocks) <= 3 else 0.5), 0.0
+    # The fewer runs there are for each hyperparameter, the less normal its posterior, and the cheaper a move.
+    n_runs = len(state.terms.likelihoods[blocks[0][0]].runs.components[0].weights)
+    return max(2, size // 2), min(_LEAPING_RUNS_PER_COORDINATE * size / n_runs, 1.3) ** 3
 
 
 def _joint_coordinates(found: Survey) -> np.ndarray:
