@@ -28,7 +28,7 @@ def test_a_result_of_version_1_opens_whole(name):
 
 
 def test_a_new_process_needs_only_the_file():
-    script = "import sys, xarray, pymc_calib as pmc; print(pmc.Emulator(xarray.open_datatree(sys.argv[1]), name='full'))"
+    script = "import sys, xarray as xr, pymc_calib as p; print(p.Emulator(xr.open_datatree(sys.argv[1]), name='full'))"
     assert "from 16 runs" in subprocess.check_output([sys.executable, "-c", script, VERSION_1], text=True)
 
 

@@ -18,7 +18,7 @@ _REMEMBERED_PER_ITERATION = 4
 _REFERENCE_SHARE = 0.04
 # In estimated seconds: for the scouts; the most for one move of the population, and for one iteration's batch;
 # and what a batch may take in any case.
-_SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.5, 0.06, 4e-4
+_SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04, 4e-4
 
 
 def start_joint_moves(
@@ -36,6 +36,8 @@ def start_joint_moves(
         partial(state.logp_many, coordinates), reference, state.position[coordinates], count, n_scouts, rng
     )
     fewest = float(np.clip(_FREE_BUDGET / seconds_per_point, 3, 16))
+    is_costly = seconds_per_point > 1e-3
+    most = float(np.clip(_BATCH_BUDGET / seconds_per_point / (1 + is_costly), 5, 400))
     record = {
         "coordinates": coordinates,
         "population": population,
@@ -43,10 +45,10 @@ def start_joint_moves(
         "mixture": mixture.to_record(),
         "history": np.empty((0, size)),
         "step": 0.5,
-        "batch": max(fewest, min(3.0 * size, _BATCH_BUDGET / seconds_per_point)),
-        "batch_range": [fewest, float(np.clip(_BATCH_BUDGET / seconds_per_point, 5, 400))],
+        "batch": max(fewest, min(3.0 * size, most)),
+        "batch_range": [fewest, most],
         # The share of iterations that may fail to reach a fresh point.
-        "patience": 0.03 if seconds_per_point < 1e-3 else 0.2,
+        "patience": 0.2 if is_costly else 0.03,
         "stuck": 0.0,
     }
     moved = state.moved(coordinates, population[rng.integers(len(population))])
