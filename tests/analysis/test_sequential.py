@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,6 +78,16 @@ def test_it_resumes_with_no_run_made_twice(unbroken, tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             calibrate(second, checkpoint=tmp_path / "runs", **change)
+
+
+def test_a_campaign_stored_in_version_1_goes_on(tmp_path):
+    # It was stopped after 8 runs, in its second round of 6.
+    folder = shutil.copytree(Path(__file__).with_name("sequential_version_1"), tmp_path / "campaign")
+    simulator = Recorded()
+    idata = calibrate(simulator, n_runs=12, checkpoint=folder)
+    assert len(simulator.calls) == 4
+    assert list(idata["rounds"].n_runs) == [6, 12]
+    assert idata["posterior"]["a"].mean() == pytest.approx(0.3, abs=0.01)
 
 
 @pytest.mark.parametrize(("sd", "expected"), [(1e-4, 3), (0.1, 2), (1000.0, 1)])
