@@ -17,7 +17,7 @@ def main() -> None:
     print(problem.ensemble, problem.observations, sep="\n", flush=True)
 
     model = pmc.calibration_model(problem.ensemble, problem.observations)
-    idata = pmc.sample(model, random_seed=1)
+    idata = pmc.sample(model, draws=500, random_seed=1)
 
     summary = az.summary(idata, var_names=list(problem.truth), ci_prob=0.9, round_to="none")
     summary.insert(0, "truth", problem.truth)

@@ -11,6 +11,8 @@ import scipy.linalg
 from pymc_calib.data.alignment import align
 from pymc_calib.models.discrepancy import DiscrepancyBasis
 
+_BURN_IN = 200
+
 
 def why_missing():
     """Return why SEPIA cannot be imported, or None."""
@@ -49,10 +51,11 @@ def build(ensemble, observations, n_components, discrepancy=None):
         x_obs=np.array(aligned.unit_controls) if n_controls else None,
         y_obs=_by_experiment([aligned.values[own] for own in entries]),
         y_ind_obs=[at[own] for own in entries] if n_controls else at,
-        Sigy=[np.diag(observations.sd[own] ** 2) for own in entries]
-        if n_controls
-        else np.diag(observations.sd**2),
+        Sigy=None if n_controls else np.diag(observations.sd**2),
     )
+    if n_controls:
+        # SEPIA's constructor fails on stated errors of ragged experiments.
+        data.obs_data.Sigy = [np.diag(observations.sd[own] ** 2) for own in entries]
     cube = np.array([[0.0], [1.0]]) * np.ones(unit.shape[1])
     data.transform_xt(x_range=cube[:, :n_controls] if n_controls else None, t_range=cube[:, n_controls:])
     data.standardize_y()
@@ -78,13 +81,16 @@ def run(model, sweeps, *, tuned=True):
     """Return the draws by name, and the CPU seconds of the sweeps alone: its tuning is not held against it."""
     np.random.seed(1)  # noqa: NPY002  (SEPIA uses the global generator.)
     if tuned:
-        model.tune_step_sizes(40, 10, prog=False)
+        # Step sizes that are tuned on the way in from the start serve badly.
+        model.do_mcmc(_BURN_IN, prog=False)
+        model.clear_samples()
+        model.tune_step_sizes(40, 15, prog=False)
     else:
         model.do_mcmc(1, prog=False)
     started = time.process_time()
     model.do_mcmc(sweeps, prog=False, no_init=not tuned)
     seconds = time.process_time() - started
-    return model.get_samples(includelogpost=False), seconds
+    return {name: own[-sweeps:] for name, own in model.get_samples(includelogpost=False).items()}, seconds
 
 
 @_quiet()

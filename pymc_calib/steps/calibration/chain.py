@@ -60,7 +60,7 @@ def start_chain(state: State, rng: np.random.Generator) -> tuple[State, Record]:
 def _move_counts(state: State, blocks: tuple[BlockName, ...], size: int) -> tuple[float, float]:
     """Return an iteration's steps and leaps for ``size`` coordinates."""
     if len(blocks) > 1:
-        return size * (1 if len(blocks) <= 3 else 0.5), 0.0
+        return size * (1 if len(blocks) <= 3 else 0.75), 0.0
     # The fewer runs there are for each hyperparameter, the less normal its posterior, and the cheaper a move.
     n_runs = len(state.terms.likelihoods[blocks[0][0]].runs.components[0].weights)
     return max(2, size // 2), min(_LEAPING_RUNS_PER_COORDINATE * size / n_runs, 1.3) ** 3
