@@ -8,6 +8,7 @@ from tests.benchmarks.measuring import calibrate, header, in_new_process, row, s
 
 TRUTH = 0.4
 USUAL = {"runs": 100, "outputs": 100, "observations": 20, "inputs": 4, "draws": 1000, "experiments": 1}
+MANY_EXPERIMENTS = {"observations": 10_000, "experiments": 200, "warm-up iterations": 0, "draws": 100}
 
 
 def simulate(points, grid, roughness=1.0):
@@ -34,7 +35,7 @@ def problem(runs, outputs, observations, inputs, experiments, roughness=1.0):
 
 
 def _calibrate_size(sizes):
-    sampling = {"chains": 1, "draws": sizes.pop("draws")}
+    sampling = {"chains": 1, "draws": sizes.pop("draws"), "tune": sizes.pop("warm-up iterations", None)}
     ensemble, observations = problem(**sizes)
     calibrate(
         *problem(**sizes | {"runs": 30, "outputs": 20}),
@@ -49,7 +50,7 @@ def growth():
     """One chain, with five components and the default warm-up."""
     header("Problem", "CPU s", "Peak GB", "Least effective size")
     changes = [{}, *({name: 10 * size} for name, size in USUAL.items() if name != "experiments")]
-    changes += [{"outputs": 100_000}, {"observations": 10_000}, {"observations": 10_000, "experiments": 200}]
+    changes += [{"outputs": 100_000}, {"observations": 10_000}, MANY_EXPERIMENTS]
     for change in changes:
         (seconds, size), peak = in_new_process(_calibrate_size, USUAL | change)
         label = ", ".join(f"{count:,} {name}" for name, count in (change or USUAL).items())
