@@ -91,12 +91,16 @@ class NeighbourBlock:
         self._latest: tuple[bytes, Block] | None = None
 
     @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(_scaled(self.component, self.hyper, self.component.points), leafsize=64)
+    def _scaled_runs(self) -> tuple[np.ndarray, np.ndarray]:
+        columns = np.ascontiguousarray(_scaled(self.component, self.hyper, self.component.points).T)
+        return columns, (columns**2).sum(axis=0) / 2
 
     def _nearest(self, points: np.ndarray, count: int) -> np.ndarray:
-        return self._tree.query(_scaled(self.component, self.hyper, points), count)[1].reshape(
-            len(points), -1
+        # For this many neighbours in several dimensions, a pass over all the runs beats a k-d tree.
+        columns, half_norms = self._scaled_runs
+        scaled = _scaled(self.component, self.hyper, points)
+        return np.array(
+            [np.argpartition(half_norms - point @ columns, count - 1)[:count] for point in scaled]
         )
 
     def around(self, points: np.ndarray) -> Block:

@@ -47,8 +47,7 @@ def start_joint_moves(
         "step": 0.5,
         "batch": max(fewest, min(3.0 * size, most)),
         "batch_range": [fewest, most],
-        # The share of iterations that may fail to reach a fresh point.
-        "patience": 0.2 if is_costly else 0.03,
+        "is_costly": is_costly,
         "stuck": 0.0,
     }
     moved = state.moved(coordinates, population[rng.integers(len(population))])
@@ -71,8 +70,10 @@ class JointMoves:
 
     @property
     def is_struggling(self) -> bool:
-        """Whether even the largest batch often leaves the chain where it was."""
-        return self.record["stuck"] > 0.5 and self.record["batch"] > 0.8 * self.record["batch_range"][1]
+        """Whether even the largest batch often leaves the chain where it was, and trajectories are affordable."""
+        record = self.record
+        is_stuck = record["stuck"] > 0.5 and record["batch"] > 0.8 * record["batch_range"][1]
+        return is_stuck and not record["is_costly"]
 
     def move(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
         """Return the next state, and the share of the fresh proposals that were accepted."""
@@ -107,7 +108,9 @@ class JointMoves:
             record["step"] = min(
                 record["step"] * math.exp(rate * (local_accepted.mean() - _TARGET_LOCAL_ACCEPTANCE)), 0.7
             )
-        batch = record["batch"] * math.exp(max(rate, 0.3) * (is_stuck - record["patience"]))
+        # The share of iterations that may fail to reach a fresh point.
+        patience = 0.2 if record["is_costly"] else 0.03
+        batch = record["batch"] * math.exp(max(rate, 0.3) * (is_stuck - patience))
         record["batch"] = min(max(batch, record["batch_range"][0]), record["batch_range"][1])
         record["stuck"] += 0.05 * (is_stuck - record["stuck"])
 
