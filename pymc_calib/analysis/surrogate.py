@@ -90,10 +90,10 @@ class Surrogate:
         # A point's own variance is too noisy a weight for its mean.
         sd = np.exp(self.log_variance.predict(points)["mean"].to_numpy() / 2)
         self.mean = _emulate(points, means, sd / np.sqrt(counts), bounds)
-        standardised = ((runs - groups.transform("mean")) / groups.transform("std")).where(
-            groups.transform("std") > 0, 0
-        )
-        self.correlation = _correlation(standardised[runs[0].notna()].to_numpy())
+        # By the emulated sd, as dividing by a point's own would pull the correlations towards zero.
+        kept = runs[0].notna().to_numpy() & usable[point_of_run]
+        deviations = (runs - groups.transform("mean")).to_numpy()[kept]
+        self.correlation = _correlation(deviations / sd[(np.cumsum(usable) - 1)[point_of_run[kept]]])
 
     def __repr__(self) -> str:
         means = self.mean.ensemble
@@ -211,8 +211,10 @@ def _positive(variances: np.ndarray, means: np.ndarray) -> np.ndarray:
     """Replicates that happen to agree get the least noise seen elsewhere, or else a negligible one."""
     if (constant := (np.ptp(means, axis=0) == 0) & ~variances.any(axis=0)).any():
         raise ValueError(f"Statistics {np.flatnonzero(constant).tolist()} never vary. Leave them out.")
-    least = np.where(variances > 0, variances, np.inf).min(axis=0)
-    return np.maximum(variances, np.where(np.isfinite(least), least, 1e-10 * means.var(axis=0)))
+    # It varies, since an emulator needs something to learn.
+    negligible = 1e-10 * (means.var(axis=0) + (means - means[0]) ** 2)
+    least = np.where(variances > 1e-10 * negligible, variances, np.inf).min(axis=0)
+    return np.maximum(variances, np.where(np.isfinite(least), least, negligible))
 
 
 def _emulate(points: pd.DataFrame, values: np.ndarray, sd: np.ndarray, bounds: dict) -> Emulator:

@@ -122,6 +122,14 @@ class Estimator(ABC):
             estimate = self.log_density(valid) + math.log(len(valid) / len(statistics))
         return estimate if math.isfinite(estimate) else -math.inf
 
+    def is_singular(self, statistics: np.ndarray) -> bool:
+        """Whether a zero estimate is due to a singular covariance, and not to runs that miss the data."""
+        valid = _valid_rows(statistics)
+        if len(valid) < 2 or self.epsilon.all():
+            return False
+        is_fixed = (np.ptp(valid, axis=0) == 0) & (self.epsilon == 0)
+        return bool(np.all(valid[0] == self.observed, where=is_fixed))
+
     @abstractmethod
     def log_density(self, statistics: np.ndarray) -> float:
         """Return the estimate from rows that are all valid."""

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from pymc_calib.data.counts import checked_count
 from pymc_calib.models.abc_estimators import COVARIANCES, DENSITIES, KERNELS
 from pymc_calib.models.abc_term import ABCTerm, SimulatedData, Summary, summarise
+from pymc_calib.models.graphs import refuse_foreign
 from pymc_calib.simulators.simulator import Simulator
 
 
@@ -187,7 +188,9 @@ def parts_of(theta: Any) -> list:
 
 def flattened(theta: Any) -> pt.TensorVariable:
     tensors = (pt.as_tensor(part, allow_xtensor_conversion=True) for part in parts_of(theta))
-    return pt.concatenate([tensor.astype("float64").ravel() for tensor in tensors])
+    flat = pt.concatenate([tensor.astype("float64").ravel() for tensor in tensors])
+    refuse_foreign(pm.modelcontext(None), flat, "theta")
+    return flat
 
 
 def _observe(

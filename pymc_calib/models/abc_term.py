@@ -27,7 +27,9 @@ def summarise(output: np.ndarray, summary: Summary | None) -> np.ndarray:
     return np.asarray(output if summary is None else summary(output), dtype=float).ravel()
 
 
-def statistics_of(outputs: np.ndarray, summary: Summary | None, n_statistics: int) -> np.ndarray:
+def statistics_of(
+    outputs: np.ndarray, summary: Summary | None, n_statistics: int, thetas: np.ndarray | None = None
+) -> np.ndarray:
     """Return a row of statistics for each output: all NaN if any is not finite."""
     statistics = outputs.reshape(len(outputs), -1)
     if summary is not None:
@@ -35,7 +37,15 @@ def statistics_of(outputs: np.ndarray, summary: Summary | None, n_statistics: in
         has_values = ~np.isnan(statistics).all(axis=1)
         statistics = np.full((len(outputs), n_statistics), np.nan)
         for row in np.flatnonzero(has_values):
-            summarised = summarise(outputs[row], summary)
+            try:
+                summarised = summarise(outputs[row], summary)
+            except Exception as error:
+                run = f"run {row}" if thetas is None else f"a run at theta = {thetas[row].tolist()}"
+                error.add_note(
+                    f"The summary raised this for {run}, whose output is {outputs[row]}. To count such a run "
+                    "as failed, make the summary return NaN."
+                )
+                raise
             if len(summarised) == n_statistics:
                 statistics[row] = summarised
             elif not (summarised.size == 1 and np.isnan(summarised[0])):
@@ -62,7 +72,7 @@ class ABCTerm:
 
     def simulate(self, thetas: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Run one batch, and return a row of statistics for each run: all NaN where it failed."""
-        return statistics_of(self.simulator.run(thetas, seeds), self.summary, self.n_statistics)
+        return statistics_of(self.simulator.run(thetas, seeds), self.summary, self.n_statistics, thetas)
 
 
 class SimulatedData(RandomVariable):

@@ -41,7 +41,7 @@ def refuse_foreign(model: pm.Model, variable: Variable, what: str) -> None:
             elif found.name or not is_distribution(variable):
                 raise ValueError(
                     f"{what} depends on {found.name or 'a .dist()'!r}, which is not a variable of this model. Create "
-                    "it by name inside `with pm.Model():`, and build the calibration in the same block."
+                    "it by name inside `with pm.Model():`, and use it in the same block."
                 )
 
 

@@ -4,6 +4,7 @@ Comparing its code instead would miss the data that it reads, and would refuse a
 """
 
 from concurrent.futures import Executor
+from itertools import count, islice
 
 import numpy as np
 import pymc as pm
@@ -16,6 +17,7 @@ from pymc_calib.simulators.simulator import Simulator
 from pymc_calib.storage.records import Record
 
 _MOST_OUTPUTS_KEPT = 200
+_REPEATS = 5
 _TOLERANCE = 1e-6  # Another machine may round differently.
 
 
@@ -52,11 +54,19 @@ class Prober:
         differences = []
         for simulator, probe in zip(self._simulators, probes, strict=True):
             call = Task(_some_outputs, simulator, probe["theta"])
-            output, saved = call() if executor is None else executor.submit(call).result(), probe["output"]
-            floor = _TOLERANCE**2 * np.abs(saved).max(where=np.isfinite(saved), initial=0)
-            if not np.allclose(output, saved, rtol=_TOLERANCE, atol=floor, equal_nan=True):
+            outputs = (call() if executor is None else executor.submit(call).result() for _ in count())
+            output = next(outputs)
+            if _agree(output, probe["output"]):
+                continue
+            # A simulator that ignores its seed never repeats itself, so nothing shows that it has changed.
+            if all(_agree(again, output) for again in islice(outputs, _REPEATS * simulator.stochastic)):
                 differences.append(f"the output of {simulator!r} at {probe['theta']}")
         return differences
+
+
+def _agree(output: np.ndarray, saved: np.ndarray) -> bool:
+    floor = _TOLERANCE**2 * np.abs(saved).max(where=np.isfinite(saved), initial=0)
+    return np.allclose(output, saved, rtol=_TOLERANCE, atol=floor, equal_nan=True)
 
 
 def _some_outputs(simulator: Simulator, theta: np.ndarray) -> np.ndarray:

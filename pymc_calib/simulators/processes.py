@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
+import numpy as np
 
 from pymc_calib.storage.processes import die_with_parent
 
@@ -95,6 +96,7 @@ def _answer_and_exit(writer: int, group: int, function: Callable[..., Any], argu
     try:
         die_with_parent()
         os.setpgid(0, group)
+        np.random.seed()  # noqa: NPY002  Or every call would draw the same numbers from NumPy's global generator.
         answer: tuple[Any, Exception | None]
         try:
             answer = function(*arguments), None

@@ -87,7 +87,7 @@ class Simulator:
         self._caller = Caller(fn, self.shape, stochastic, vectorized, _as_exceptions(failures))
         if timeout is not None:
             self._caller = with_time_limit(self._caller, timeout)
-        self._executor = executor
+        self._executor, self._has_timeout = executor, timeout is not None
         self._executor_process = os.getpid()
         self._tally = Tally()
         self._recent = RecentOutputs(math.prod(self.shape))

@@ -87,3 +87,17 @@ def test_bad_input(runs):
         pmc.Surrogate.from_simulator(pmc.Simulator(np.sin, shape=1), theta)
     with pm.Model(), pytest.raises(ValueError, match="one value for each"):
         pmc.Surrogate(*runs).likelihood("y", pm.Normal("theta", shape=2), observed=[0, 0])
+
+
+def test_a_statistic_without_noise_is_emulated_too(runs):
+    theta, outputs = runs
+    surrogate = pmc.Surrogate(theta, np.column_stack([outputs[:, 0], np.sin(theta)]))
+    predicted = surrogate.predict([[0.3]])
+    assert predicted["mean"][0, 1] == pytest.approx(np.sin(0.3), abs=1e-3)
+    assert predicted["noise_sd"][0, 1] < 1e-3
+
+
+def test_few_replicates_do_not_weaken_the_correlation():
+    rng, theta = np.random.default_rng(0), np.repeat(np.linspace(-1, 1, 300), 2)[:, None]
+    noise = rng.multivariate_normal([0, 0], [[1, 0.9], [0.9, 1]], len(theta))
+    assert pmc.Surrogate(theta, theta + 0.1 * noise).correlation[0, 1] == pytest.approx(0.9, abs=0.04)

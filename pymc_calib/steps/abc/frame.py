@@ -10,6 +10,7 @@ from scipy.linalg import solve_triangular
 _LEAST_INTEGER_SD = 0.3
 # The effective draws at which a chain's own variance counts as much as the frame's.
 _TRUSTED_DRAWS = 10
+_SDS_BEYOND_DRAWS = 5
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Frame:
 
     def squared_distance(self, first: np.ndarray, second: np.ndarray) -> float:
         return float((_apply(self.inverse, first - second) ** 2).sum())
+
+    def excludes(self, position: np.ndarray) -> bool:
+        """Whether a position is further out than any draw would be."""
+        return bool(np.linalg.norm(self.whiten(position)) > np.sqrt(len(position)) + _SDS_BEYOND_DRAWS)
 
     def pull_back(self, gradient: np.ndarray) -> np.ndarray:
         """Turn a gradient in the position into one in ``u``."""

@@ -13,31 +13,29 @@ _LEAST_FINITE_SHARE = 0.9
 def prior_draws(model: pm.Model) -> dict[Any, np.ndarray]:
     """Return draws shaped (draw, scalar) for each free variable that has usable ones, in the model's order.
 
-    An improper prior has none. Nor has a prior whose draws underflow, or fall outside its transform's range.
+    An improper prior has none. Nor has a prior whose draws underflow, or fall outside its transform's range,
+    or one whose parents sometimes give it invalid parameters.
     """
-    variables = [rv for rv in map(model.values_to_rvs.get, model.value_vars) if _can_be_drawn(rv)]
-    if not variables:
-        return {}
-    with np.errstate(all="ignore"):
+    variables = [rv for rv in map(model.values_to_rvs.get, model.value_vars) if _draw([rv], 1)]
+    columns = _draw([_unconstrained(rv, model) for rv in variables], _N_DRAWS)
+    if not columns:
+        variables = [rv for rv in variables if _draw([rv], 3 * _N_DRAWS)]
         columns = _draw([_unconstrained(rv, model) for rv in variables], _N_DRAWS)
     return {
         rv: draws.astype(float)
-        for rv, draws in zip(variables, columns, strict=True)
+        for rv, draws in zip(variables, columns, strict=False)
         if np.isfinite(draws).all(axis=1).mean() >= _LEAST_FINITE_SHARE
     }
 
 
 def _draw(graphs: list, n_draws: int) -> list[np.ndarray]:
-    # Compiling would take longer than these few draws.
-    return pm.draw(graphs, n_draws, random_seed=0, mode="FAST_COMPILE")
-
-
-def _can_be_drawn(rv: Any) -> bool:
+    """Return the draws of each graph, or nothing if any cannot be drawn."""
     try:
-        _draw([rv], 1)
-    except NotImplementedError:
-        return False
-    return True
+        with np.errstate(all="ignore"):
+            # Compiling would take longer than these few draws.
+            return pm.draw(graphs, n_draws, random_seed=0, mode="FAST_COMPILE")
+    except (NotImplementedError, ValueError):
+        return []
 
 
 def _unconstrained(rv: Any, model: pm.Model) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from pymc_calib.steps.abc.target import Target, thetas_of
 _MOST_ROUNDS = 25
 # One round widens the cloud at most threefold, and narrows it at most fourfold.
 _PRECISION_LIMITS = (1 / 9, 16)
+_NEARBY_SHARE_OF_PRIOR = 0.1
+_PROMISING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,25 @@ class _Quadratic:
         return _Quadratic(self.shift + other.shift, self.precision + other.precision)
 
 
-def search(target: Target, start: np.ndarray, rng: np.random.Generator) -> tuple[Frame, np.ndarray]:
-    """Return a normal approximation of the posterior, and positions to start from, the most promising first.
+class Found(NamedTuple):
+    """A normal approximation of the posterior, the last cloud's positions from best to worst, and the best few
+    of the first cloud."""
+
+    frame: Frame
+    candidates: np.ndarray
+    promising: np.ndarray
+
+
+def search(target: Target, start: np.ndarray, rng: np.random.Generator, *, nearby: bool = False) -> Found:
+    """Set out from the whole prior, or from a small cloud ``nearby`` the start.
 
     Each round moves the cloud to the posterior of a linear fit. What the fit misses counts as noise, so
     the cloud shrinks no faster than the fit deserves.
     """
     frame = prior = prior_frame(target, start)
-    candidates = np.empty((0, target.size))
+    if nearby:
+        frame = Frame.from_root(start, _NEARBY_SHARE_OF_PRIOR * prior.scale, target.integer)
+    candidates = promising = np.empty((0, target.size))
     n_pairs = max(100, 10 * target.size, *(3 * term.n_statistics for term in target.terms))
     for _ in range(_MOST_ROUNDS):
         positions, statistics = _simulate_cloud(target, frame, n_pairs, rng)
@@ -52,10 +66,12 @@ def search(target: Target, start: np.ndarray, rng: np.random.Generator) -> tuple
             posterior += _linearised(term.estimator, u, scores, observed)
             distances += np.sum((scores - observed) ** 2, axis=1)
         candidates = positions[np.argsort(distances)]
+        if not len(promising):
+            promising = candidates[: math.ceil(_PROMISING_SHARE * len(candidates))]
         frame, is_stable = _moved(frame, posterior, target.integer)
         if is_stable:
             break
-    return frame, candidates
+    return Found(frame, candidates, promising)
 
 
 def prior_frame(target: Target, start: np.ndarray) -> Frame:

@@ -1,12 +1,16 @@
-"""Sticky seeds: replacing a few at a time, and checking that a seed fixes the simulator's output."""
+"""Sticky seeds: replacing a few at a time, and checking that seeds govern the simulator's output."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from pymc_calib.data.messages import warn
 from pymc_calib.models.abc_term import draw_seeds
 from pymc_calib.steps.abc.chain import Chain, acceptance
+from pymc_calib.steps.abc.target import State, Target
+
+_BATCHES_COMPARED = 20
 
 
 def refresh_seeds(chain: Chain, probability: float | None) -> None:
@@ -72,6 +76,23 @@ def check_repeatable(chain: Chain) -> None:
                 f"{state.thetas[index].tolist()}, so sticky seeds would give a wrong posterior. Make it draw "
                 "only from the `rng` that it is given (if vectorised, each row from its own), or use "
                 "step=pmc.ABCMetropolis(method='pseudo-marginal'), which never repeats a seed."
+            )
+
+
+def check_noise_survives(target: Target, state: State) -> None:
+    """Catch a simulator with a generator of its own, which every other process gets in the same state."""
+    rng = np.random.default_rng(0)  # Not the chain's, as its draws must not depend on the executor.
+    for index, term in enumerate(target.terms):
+        batches = (
+            target.simulate(index, state.thetas[index], draw_seeds(rng, term.n_simulations))
+            for _ in range(_BATCHES_COMPARED)
+        )
+        is_frozen = all(np.array_equal(each, state.statistics[index], equal_nan=True) for each in batches)
+        if is_frozen and (term.simulator._has_timeout or term.simulator.executor):
+            warn(
+                f"The simulator of {term.name!r} gave the same statistics for all seeds, at theta = "
+                f"{state.thetas[index].tolist()}. If it draws from a generator of its own, then `timeout` or "
+                "the executor hands each call the same copy, and the posterior is wrong. Draw only from `rng`."
             )
 
 

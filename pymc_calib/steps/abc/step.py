@@ -4,12 +4,10 @@ import math
 import multiprocessing
 import warnings
 from collections.abc import Mapping
-from itertools import cycle, islice
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pymc.exceptions import SamplingError
 from pymc.util import get_value_vars_from_user_vars
 
 from pymc_calib.models.pymc_private import ShowsCount
@@ -17,8 +15,8 @@ from pymc_calib.steps.abc.chain import WINDOW_ENDS, Chain, Transition
 from pymc_calib.steps.abc.findings import closing_findings, tuning_findings
 from pymc_calib.steps.abc.frame import Frame
 from pymc_calib.steps.abc.probes import typical_noise
-from pymc_calib.steps.abc.search import search
-from pymc_calib.steps.abc.seeds import check_repeatable
+from pymc_calib.steps.abc.seeds import check_noise_survives, check_repeatable
+from pymc_calib.steps.abc.start import find_start
 from pymc_calib.steps.abc.target import Point, State, Target
 from pymc_calib.steps.base import ChainStep
 from pymc_calib.storage.records import Record
@@ -26,8 +24,6 @@ from pymc_calib.storage.records import Record
 _SHORTEST_WINDOW = 10
 _MOST_DRAWS_KEPT = 2000
 _ITERATIONS_PER_SEED_CHECK = 200
-_STARTS_COMPARED = 10
-_MOST_STARTS_TRIED = 200
 _NO_SIBLINGS = (
     "{} must own every free variable, because the simulations that it keeps belong to one point. Leave out "
     "`vars`, and pass it as the only step, with no sibling: it moves discrete variables too."
@@ -46,6 +42,8 @@ class ABCStep(ShowsCount, ChainStep):
         "total_calls": (np.int64, []),
         "total_failures": (np.int64, []),
         "total_bounces": (np.int64, []),
+        "total_singular": (np.int64, []),
+        "other_mode": (bool, []),
         "log_likelihood_estimate": (np.float64, []),
         "log_likelihood_sd": (np.float64, []),
         "smoothness": (np.float64, []),
@@ -81,7 +79,7 @@ class ABCStep(ShowsCount, ChainStep):
 
     def step(self, point: Point) -> tuple[dict[str, np.ndarray], list[Record]]:
         """Make one iteration. A chain's first also searches for the posterior."""
-        self._target.calls = self._target.failures = 0
+        self._target.calls = self._target.failures = self._target.singular = 0
         position = self._target.position_of(point)
         chain = self._resume(position) if self.memory else self._begin(position)
         iteration = self.memory["iteration"]
@@ -97,6 +95,7 @@ class ABCStep(ShowsCount, ChainStep):
             returned=self._target.position_of(moved),
             calls=self.memory["calls"] + self._target.calls,
             failures=self.memory["failures"] + self._target.failures,
+            singular=self.memory["singular"] + (0 if chain.is_tuning else self._target.singular),
         )
         statistics = self._statistics(chain)
         self._tell(statistics, is_final_fit)
@@ -115,29 +114,12 @@ class ABCStep(ShowsCount, ChainStep):
         )
 
     def _begin(self, position: np.ndarray) -> Chain:
-        if self._root is None:
-            frame, candidates = search(self._target, position, self.rng)
-        else:
-            frame, candidates = Frame.from_root(position, self._root, self._target.integer), np.empty(0)
-        state = self._first_state([position, *candidates])
-        self.memory.update(iteration=0, calls=0, failures=0, window=[], learned={}, noise=math.nan)
-        return Chain(self._target, self.rng, self._progress(0), state, frame, self.memory["learned"])
-
-    def _first_state(self, positions: list[np.ndarray]) -> State:
-        """Return the best of the first few positions; without warm-up, the first that has a density."""
-        found = []
-        for count, position in enumerate(islice(cycle(positions), _MOST_STARTS_TRIED), start=1):
-            state = self._target.state_at(position, self._target.fresh_seeds(self.rng))
-            if state and math.isfinite(state.log_posterior):
-                found.append(state)
-            if found and (not self.tune or count >= min(_STARTS_COMPARED, len(positions))):
-                return max(found, key=lambda state: state.log_posterior)
-        raise SamplingError(
-            f"No starting point with a positive estimate of the posterior was found, in {self._target.calls} "
-            f"simulations, of which {self._target.failures} failed. Give `initvals` at which the prior is "
-            "finite and the simulator succeeds. If it does, raise epsilon or n_simulations: a ball must catch "
-            "some runs, and a statistic that is constant, or that others determine, needs a positive epsilon."
+        frame, state, rival = find_start(self._target, position, self._root, self.rng, tune=self.tune)
+        check_noise_survives(self._target, state)
+        self.memory.update(
+            iteration=0, calls=0, failures=0, singular=0, window=[], learned={}, noise=math.nan, rival=rival
         )
+        return Chain(self._target, self.rng, self._progress(0), state, frame, self.memory["learned"])
 
     def _warm_up(self, chain: Chain, iteration: int) -> bool:
         """Refit at the start and after each window, and return whether this was the last such fit."""
@@ -157,6 +139,8 @@ class ABCStep(ShowsCount, ChainStep):
             self.memory["window"].append(chain.state.position)
         if iteration == fits[-1]:
             self.memory["noise"] = typical_noise(chain)
+            if self.memory["rival"] is not None and not chain.frame.excludes(self.memory["rival"]):
+                self.memory["rival"] = None
         return iteration == fits[-1]
 
     def _statistics(self, chain: Chain) -> Record:
@@ -168,6 +152,8 @@ class ABCStep(ShowsCount, ChainStep):
             "total_calls": self.memory["calls"],
             "total_failures": self.memory["failures"],
             "total_bounces": chain.learned.get("total_bounces", 0),
+            "total_singular": self.memory["singular"],
+            "other_mode": self.memory["rival"] is not None,
             "log_likelihood_estimate": sum(chain.state.log_likelihoods),
             "log_likelihood_sd": self.memory["noise"],
             "smoothness": chain.learned.get("smoothness", math.nan),

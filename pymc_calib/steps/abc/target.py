@@ -49,7 +49,7 @@ class State:
 
 
 class Target:
-    """Evaluates a model and runs its simulators, counting the runs in ``calls`` and ``failures``."""
+    """Evaluates a model and runs its simulators, counting ``calls``, ``failures`` and ``singular`` estimates."""
 
     def __init__(self, model: pm.Model) -> None:
         simulated = abc_terms(model)
@@ -59,9 +59,10 @@ class Target:
                 "Add one, or sample it with pmc.sample()."
             )
         self.terms: list[ABCTerm] = [rv.owner.op.term_for(model.rvs_to_values[rv]) for rv in simulated]
-        self.calls = self.failures = 0
+        self.calls = self.failures = self.singular = 0
         self.variables = model.value_vars
         self._start = model.initial_point(random_seed=0)
+        self._has_initvals = any(value is not None for value in model.rvs_to_initial_values.values())
         self._shapes = [self._start[var.name].shape for var in self.variables]
         sizes = [math.prod(shape) for shape in self._shapes]
         self._spans = [slice(end - size, end) for end, size in zip(np.cumsum(sizes), sizes, strict=True)]
@@ -158,8 +159,14 @@ class Target:
                 runs.append((origin.seeds[index], origin.statistics[index], origin.log_likelihoods[index]))
             else:
                 statistics = self.simulate(index, theta, seeds[index])
-                runs.append((seeds[index], statistics, term.estimator(statistics)))
+                estimate = term.estimator(statistics)
+                self.singular += estimate == -math.inf and term.estimator.is_singular(statistics)
+                runs.append((seeds[index], statistics, estimate))
         return State(position, evaluation.log_density, evaluation.thetas, *map(list, zip(*runs, strict=True)))
+
+    def is_chosen_start(self, position: np.ndarray) -> bool:
+        """Whether a chain's first position comes from the user, and not from PyMC's default."""
+        return self._has_initvals or not np.allclose(position, self.position_of(self._start))
 
     def rounded(self, positions: np.ndarray) -> np.ndarray:
         return np.where(self.integer, np.rint(positions), positions)

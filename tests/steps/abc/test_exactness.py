@@ -22,7 +22,7 @@ def linear():
     ("kind", "options", "draws"),
     [
         (pmc.HamiltonianABC, {}, 2000),
-        (pmc.HamiltonianABC, {"seeds": "fresh"}, 2500),
+        (pmc.HamiltonianABC, {"seeds": "fresh"}, 3500),
         (pmc.HamiltonianABC, {"gradient": "jacobian", "n_steps": 2, "step_size": 0.6}, 2500),
         (pmc.HamiltonianABC, {"gradient": "finite_differences", "n_steps": 2, "step_size": 0.6}, 2500),
         (pmc.HamiltonianABC, {"gradient": "spsa", "seeds": "fresh", "n_steps": 1, "step_size": 0.9}, 5000),

@@ -26,7 +26,7 @@ from tests.steps.harness import assert_expectation
 def chain(request):
     target, rng = Target(Smooth(2).model(covariance=request.param)), np.random.default_rng(0)
     target.compile_gradient()
-    frame, _ = search(target, np.zeros(2), rng)
+    frame = search(target, np.zeros(2), rng).frame
     return Chain(target, rng, 1.0, target.state_at(frame.centre, target.fresh_seeds(rng)), frame, {})
 
 
@@ -104,7 +104,7 @@ def test_the_search_finds_a_distant_narrow_posterior_from_improper_and_vague_pri
         simulator = vectorized(lambda theta, z: np.column_stack([theta[:, 0], 1 / theta[:, 1]]) + z, 2)
         pmc.SyntheticLikelihood("y", simulator, theta, observed=[3000, 50])
         pm.Normal("direct", pm.Normal("apart", 0, 100), 0.01, observed=7.0)
-    frame, _ = search(Target(model), np.zeros(3), np.random.default_rng(0))
+    frame = search(Target(model), np.zeros(3), np.random.default_rng(0)).frame
     sd = np.array([1, 0.02, 0.01])
     np.testing.assert_allclose((frame.centre - [3000, -np.log(50), 7]) / sd, 0, atol=0.5)
     np.testing.assert_allclose(frame.sd, sd, rtol=0.3)
