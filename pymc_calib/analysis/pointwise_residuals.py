@@ -14,8 +14,8 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from pymc_calib.analysis.latents import blocks_by_draw
-from pymc_calib.gp.loops import bordered_covariance
 from pymc_calib.gp.projection import Measurements
+from pymc_calib.gp.small_matrices import bordered_covariance
 from pymc_calib.models.fit import Fit
 
 _NUMBERS_PER_CHUNK = 2_000_000

@@ -10,6 +10,7 @@ from scipy.linalg.blas import dsyr, dtrmm, dtrsm, dtrsv
 from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
 
 from pymc_calib.gp.kernel import Kernel
+from pymc_calib.gp.small_matrices import LARGEST_BLOCK, condition_each, factor_and_whiten, whiten_columns
 
 # A row of hyperparameters is beta for each input, then 1/λ_w, 1/λ_s and 1/λ_η.
 VARIANCE, NUGGET, RESIDUAL = -3, -2, -1
@@ -18,8 +19,10 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # β down until rounding error rules the density, and a chain sticks there.
 JITTER = 1e-12
 
-_NUMBERS_PER_CHUNK = 32_768
+_NUMBERS_PER_CHUNK = 49_152
 _FEWEST_POINTS_PER_CHUNK = 128
+_MOST_POINTS_IN_A_SMALL_SET = 8
+_FEWEST_POINTS_TO_VECTORISE = 16
 
 
 def nugget_of(hyper: np.ndarray) -> float:
@@ -63,17 +66,12 @@ class Block:
     def __init__(self, component: Component, hyper: np.ndarray) -> None:
         self.component, self.hyper = component, hyper
         self._kernel, self._shape = component.kernel, (hyper[:VARIANCE], hyper[VARIANCE])
-        size = len(component.weights)
         matrix = self._kernel.between(*self._shape, component.points, component.columns, upper=True)
-        matrix.reshape(-1)[:: size + 1] += component.diagonal(hyper)
-        self._factor, failed = dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
-        self.logp = -math.inf
-        if not failed:
-            self._whitened = dtrsv(self._factor, component.weights, lower=1)
-            half_log_determinant = np.log(self._factor.diagonal()).sum()
-            logp = -0.5 * (self._whitened @ self._whitened) - half_log_determinant - size * LOG_ROOT_TWO_PI
-            # OpenBLAS reports no failure for NaN.
-            self.logp = float(logp) if math.isfinite(logp) else -math.inf
+        factor = factor_and_whiten if len(matrix) <= LARGEST_BLOCK else _factor_and_whiten_by_lapack
+        self._whitened: np.ndarray
+        self._whitened, logp = factor(matrix, component.diagonal(hyper), component.weights)
+        self._factor = matrix.T
+        self.logp = logp - len(matrix) * LOG_ROOT_TWO_PI if math.isfinite(logp) else -math.inf
 
     @cached_property
     def coefficients(self) -> np.ndarray:
@@ -88,26 +86,31 @@ class Block:
         """Return the mean (sets, n) and covariance (sets, n, n) at each set of ``points`` (sets, n, features)."""
         cross = self._whitened_cross(points.reshape(-1, points.shape[-1])).reshape(*points.shape[:2], -1)
         covariance = self._kernel.within(*self._shape, nugget_of(self.hyper), points)
+        if points.shape[1] <= _MOST_POINTS_IN_A_SMALL_SET:
+            return condition_each(cross, self._whitened, covariance), covariance
         covariance -= cross @ cross.transpose(0, 2, 1)
         return cross @ self._whitened, covariance
 
     def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and variance at each of ``points`` (n, features)."""
-        size = len(self._whitened)
-        mean, explained = np.empty(len(points)), np.empty(len(points))
         # Multiplying by the inverse is faster than solving, once there are enough points to pay for it.
-        inverse = dtrtri(self._factor, lower=1)[0] if len(points) > 2 * size else None
-        for chunk in _chunks(len(points), size):
-            if inverse is None:
-                cross = self._whitened_cross(points[chunk])
-                mean[chunk] = cross @ self._whitened
-            else:
-                cross = self._cross(points[chunk])
-                mean[chunk] = cross @ self.coefficients
-                cross = dtrmm(1.0, inverse, cross.T, lower=1, overwrite_b=1).T
-            explained[chunk] = np.vecdot(cross, cross)
+        if len(points) > 2 * len(self._whitened):
+            mean, explained = self._moments_by_inverse(points)
+        else:
+            cross = self._whitened_cross(points)
+            mean, explained = cross @ self._whitened, np.vecdot(cross, cross)
         variance = self._kernel.diagonal(self.hyper[VARIANCE], points) - explained
         return mean, variance.clip(min=0) + nugget_of(self.hyper)
+
+    def _moments_by_inverse(self, points: np.ndarray) -> np.ndarray:
+        """Return the mean at each point, and the variance that the runs explain."""
+        inverse, out = np.asfortranarray(dtrtri(self._factor, lower=1)[0].T), np.empty((2, len(points)))
+        for chunk in _chunks(len(points), len(inverse)):
+            cross = self._kernel.between(*self._shape, self.component.points, points[chunk].T.copy())
+            out[0, chunk] = self.coefficients @ cross
+            whitened = dtrmm(1.0, inverse, cross.T, side=1, overwrite_b=1).T
+            out[1, chunk] = np.einsum("rp,rp->p", whitened, whitened)
+        return out
 
     def mean(self, points: np.ndarray) -> np.ndarray:
         """Return the mean alone, which is far cheaper than :meth:`marginal` for many runs."""
@@ -162,6 +165,9 @@ class Block:
         return self._kernel.between(*self._shape, points, self.component.columns)
 
     def _whitened_cross(self, points: np.ndarray) -> np.ndarray:
+        if len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE:
+            cross = self._kernel.between(*self._shape, self.component.points, points.T.copy())
+            return whiten_columns(self._factor.T, cross)
         return _solve(self._factor, self._cross(points))
 
     def _twice_own_adjoint(self) -> np.ndarray:
@@ -177,6 +183,16 @@ class Block:
             *self._shape, component.points, component.columns, twice_adjoint, upper=True
         )
         return component.hyper_gradient(by_kernel, twice_adjoint.trace())
+
+
+def _factor_and_whiten_by_lapack(
+    matrix: np.ndarray, diagonal: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, float]:
+    matrix.reshape(-1)[:: len(matrix) + 1] += diagonal
+    if dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)[1]:
+        return values, math.nan
+    whitened = dtrsv(matrix.T, values, lower=1)
+    return whitened, float(-0.5 * (whitened @ whitened) - np.log(matrix.diagonal()).sum())
 
 
 def _solve(factor: np.ndarray, rows: np.ndarray, *, transposed: bool = False) -> np.ndarray:

@@ -86,6 +86,7 @@ class Likelihood:
             for start, end, shape in zip([0, *ends], ends, self._shapes, strict=False)
         ]
         self.size: int = ends[-1]
+        self._least = np.repeat([0.0, -math.inf, 0.0, math.ulp(0.0)], np.diff([0, *ends]))
 
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name != "fixed_blocks"}
@@ -96,10 +97,16 @@ class Likelihood:
 
     def unpack(self, packed: np.ndarray) -> Inputs:
         """Split the last axis, which holds each of the inputs raveled."""
+        if packed.ndim == 1:
+            return Inputs(*[packed[at].reshape(shape) for at, shape in self._layout])
         lead = packed.shape[:-1]
         return Inputs(
             *(np.ascontiguousarray(packed[..., at]).reshape(lead + shape) for at, shape in self._layout)
         )
+
+    def is_valid(self, packed: np.ndarray) -> bool:
+        """Whether the variances and precisions have the right sign."""
+        return not np.count_nonzero(packed < self._least)
 
     def runs_logp(self, blocks: Sequence[AnyBlock]) -> float:
         """Return the runs' term, or -inf if a block could not be factored."""
@@ -136,11 +143,11 @@ class Likelihood:
         self, packed: np.ndarray, blocks: Sequence[AnyBlock] | None = None
     ) -> tuple[float, np.ndarray]:
         """Return the log density and its gradient. Given ``blocks``, the hyperparameters' part is left at 0."""
-        gradient = np.zeros(self.size)
+        packed, gradient = np.ascontiguousarray(packed), np.zeros(self.size)
         if not np.isfinite(packed).all():
             return -math.inf, gradient
         inputs, slopes = self.unpack(packed), self.unpack(gradient)
-        if not is_valid(inputs):
+        if not self.is_valid(packed):
             return -math.inf, gradient
         with_hyper = blocks is None and self.fixed_hyper is None
         blocks = blocks or self.fixed_blocks or self.runs.blocks(inputs.hyper)
@@ -176,10 +183,3 @@ class Likelihood:
                 beta, variance, self.field.controls[None], weights[None]
             )[0]
         return conditioned.logp
-
-
-def is_valid(inputs: Inputs) -> bool:
-    """Whether one set's variances and precisions have the right sign."""
-    return bool(
-        (inputs.hyper >= 0).all() and (inputs.discrepancy >= 0).all() and (inputs.multipliers > 0).all()
-    )

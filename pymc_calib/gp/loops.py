@@ -18,9 +18,12 @@ _compiled = njit(fastmath={"contract"}, **_OPTIONS)
 _compiled_sums = njit(fastmath={"contract", "reassoc", "nsz"}, **_OPTIONS)
 
 _LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(13))
+# Adding this rounds to a whole number, and leaves a float's biased exponent in the lowest bits.
+_ROUNDER = 1.5 * 2**52 + 1023
 # Far below rounding, yet large enough that a factorisation meets no slow subnormal numbers.
 _LARGEST_DECAY = 60.0
+_NUMBERS_TOGETHER = 2048
 
 
 @intrinsic
@@ -31,32 +34,66 @@ def _float_from_bits(context: Any, bits: Any) -> Any:
     return types.float64(types.int64), generate
 
 
+@intrinsic
+def _bits_of(context: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(types.int64))
+
+    return types.int64(types.float64), generate
+
+
+@intrinsic
+def _use_widest_vectors(context: Any) -> Any:
+    """LLVM leaves half of an AVX-512 register idle unless asked. Other processors ignore the request."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), generate
+
+
+@njit(inline="always")
+def _cubic(first: int, value: float) -> float:
+    low, high = _TAYLOR[first] + _TAYLOR[first + 1] * value, _TAYLOR[first + 2] + _TAYLOR[first + 3] * value
+    return low + value * value * high
+
+
 @njit(inline="always")
 def _decay(rate: float) -> float:
     """Return exp(-rate) to rounding. Unlike the C library's exponential, this vectorises."""
     exponent = -min(rate, _LARGEST_DECAY)
-    power = np.floor(exponent * (1 / _LOG_2_HIGH) + 0.5)
+    rounded = exponent * (1 / _LOG_2_HIGH) + _ROUNDER
+    power = rounded - _ROUNDER
     rest = exponent - power * _LOG_2_HIGH - power * _LOG_2_LOW
-    series = 0.0
-    for coefficient in _TAYLOR:
-        series = series * rest + coefficient
-    return series * _float_from_bits((np.int64(np.int32(power)) + 1023) << 52)
+    # In three parts, which the processor works on at once.
+    fourth = (rest * rest) * (rest * rest)
+    series = 1 + rest * (_cubic(1, rest) + fourth * (_cubic(5, rest) + fourth * _cubic(9, rest)))
+    return series * _float_from_bits(_bits_of(rounded) << 52)
 
 
 @_compiled
 def _distances(point: np.ndarray, columns: np.ndarray, start: int, beta: np.ndarray, out: np.ndarray) -> None:
-    for run in range(len(out)):
-        out[run] = 0.0
-    for feature in range(len(point)):
-        column, here, weight = columns[feature][start:], point[feature], beta[feature]
+    n_odd = len(point) % 2
+    if n_odd:
+        column, here, weight = columns[0][start:], point[0], beta[0]
         for run in range(len(out)):
-            gap = column[run] - here
-            out[run] += weight * gap * gap
+            out[run] = weight * (column[run] - here) * (column[run] - here)
+    else:
+        for run in range(len(out)):
+            out[run] = 0.0
+    # Two features a pass halve the loads and stores.
+    for feature in range(n_odd, len(point), 2):
+        column, here, weight = columns[feature][start:], point[feature], beta[feature]
+        second, there, other = columns[feature + 1][start:], point[feature + 1], beta[feature + 1]
+        for run in range(len(out)):
+            gap, next_gap = column[run] - here, second[run] - there
+            out[run] = out[run] + weight * gap * gap + other * next_gap * next_gap
 
 
 @_compiled
 def _correlate(family: int, values: np.ndarray, variance: float) -> None:
     """Turn weighted squared distances into covariances."""
+    _use_widest_vectors()
     if family == SQUARED_EXPONENTIAL:
         for run in range(len(values)):
             values[run] = variance * _decay(values[run])
@@ -95,12 +132,17 @@ def fill_covariance(
     out: np.ndarray,
 ) -> None:
     """Fill ``out`` (points, runs), or only its ``upper`` triangle."""
-    for row in range(len(points)):
-        start = row if upper else 0
-        values = out[row][start:]
-        _distances(points[row], columns, start, beta, values)
-        _correlate(family, values, variance)
-        if linear > 0:
+    # Short rows would leave most entries to the scalar ends of loops, so several are correlated as one.
+    n_together = 1 if upper else max(_NUMBERS_TOGETHER // max(out.shape[1], 1), 1)
+    for first in range(0, len(points), n_together):
+        start, last = first if upper else 0, min(first + n_together, len(points))
+        for row in range(first, last):
+            _distances(points[row], columns, start, beta, out[row][start:])
+        _correlate(family, out[first:last].reshape(-1)[start:], variance)
+    if linear > 0:
+        for row in range(len(points)):
+            start = row if upper else 0
+            values = out[row][start:]
             for run in range(len(values)):
                 values[run] += linear
             for feature in range(len(beta)):
@@ -188,45 +230,3 @@ def pull_back_within(
             by_points[item],
         )  # fmt: skip
     return by_variance
-
-
-@_compiled_sums
-def bordered_covariance(
-    matrix: np.ndarray, data: np.ndarray, first: np.ndarray, mean: np.ndarray, covariance: np.ndarray
-) -> np.ndarray:
-    """Return I + R C R', bordered by the residual: its Cholesky factor then ends in the whitened residual.
-
-    Row i of ``matrix`` (items, rows, experiments, latents) acts on the experiments from ``first[i]`` on.
-    ``mean`` is (latents, items, experiments), and ``covariance`` has one more axis of experiments. A
-    ``matrix`` and ``data`` of one item serve for all. Only the lower triangle is filled.
-    """
-    n_latents, n_items, n_experiments = mean.shape
-    _, size, width, _ = matrix.shape
-    out, product = np.zeros((n_items, size + 1, size + 1)), np.empty(n_experiments * n_latents)
-    rows = matrix.reshape((len(matrix), size, width * n_latents))
-    for item in range(n_items):
-        own = item if len(matrix) > 1 else 0
-        corner = 1.0
-        for row in range(size):
-            residual = data[own, row]
-            for entry in range(len(product)):
-                product[entry] = 0.0
-            for offset in range(width):
-                experiment = first[row] + offset
-                for latent in range(n_latents):
-                    loading = matrix[own, row, offset, latent]
-                    residual -= loading * mean[latent, item, experiment]
-                    for other in range(first[row] + width):
-                        product[other * n_latents + latent] += (
-                            loading * covariance[latent, item, experiment, other]
-                        )
-            for column in range(row + 1):
-                total, start = 0.0, first[column] * n_latents
-                for entry in range(width * n_latents):
-                    total += product[np.uint64(start + entry)] * rows[own, column, entry]
-                out[item, row, column] = total
-            out[item, row, row] += 1.0
-            out[item, size, row] = residual
-            corner += 2 * residual * residual
-        out[item, size, size] = corner
-    return out

@@ -9,11 +9,8 @@ import numpy as np
 from scipy.linalg.blas import dtrsv
 from scipy.linalg.lapack import dpotrf, dpotri
 
-from pymc_calib.gp.loops import bordered_covariance
 from pymc_calib.gp.projection import Projection
-
-# Above this size, LAPACK in place beats NumPy's loop, which copies each matrix twice.
-_LARGEST_BATCHED = 64
+from pymc_calib.gp.small_matrices import LARGEST_CHOLESKY, bordered_covariance, bordered_logp, factor_each
 
 
 def observed_logp(
@@ -22,22 +19,14 @@ def observed_logp(
     """Return the log density for each set, or -inf where rounding has spoilt the covariance."""
     matrix, data, constant = projection.reduce(multipliers)
     factors = _cholesky(bordered_covariance(matrix, data, projection.first_experiment, mean, covariance))
-    return _logp(factors, constant)
-
-
-def _logp(factors: np.ndarray, constant: np.ndarray) -> np.ndarray:
-    whitened = factors[:, -1, :-1]
-    half_log_determinant = np.log(factors.diagonal(axis1=1, axis2=2)[:, :-1]).sum(axis=1)
-    return np.fmax(constant - half_log_determinant - np.vecdot(whitened, whitened) / 2, -np.inf)
+    return bordered_logp(factors, constant)
 
 
 def _cholesky(matrices: np.ndarray) -> np.ndarray:
-    """Return the lower factors, filled with NaN where there is none."""
-    if len(matrices) > 1 and matrices.shape[1] <= _LARGEST_BATCHED:
-        try:
-            return np.linalg.cholesky(matrices)
-        except np.linalg.LinAlgError:
-            pass
+    """Factor the lower triangles in place. A factor holds NaN if there is none."""
+    if matrices.shape[1] <= LARGEST_CHOLESKY:
+        factor_each(matrices)
+        return matrices
     for matrix in matrices:
         if dpotrf(matrix.T, clean=0, overwrite_a=1)[1]:
             matrix[:] = np.nan
@@ -59,7 +48,7 @@ class Conditioned:
         self._projection, self._multipliers = projection, multipliers
         matrix, data, constant = projection.reduce(multipliers[None])
         factors = _cholesky(bordered_covariance(matrix, data, projection.first_experiment, mean, covariance))
-        self.logp = float(_logp(factors, constant)[0])
+        self.logp = float(bordered_logp(factors, constant)[0])
         self._matrix, self._upper = matrix[0], np.asfortranarray(factors[0, :-1, :-1].T)
         self._solved = dtrsv(self._upper, factors[0, -1, :-1])
         first = projection.first_experiment

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from pymc_calib.gp.block import LOG_ROOT_TWO_PI
+from pymc_calib.gp.small_matrices import LARGEST_QR, weighted_triangles
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,11 @@ class Projection:
 
     def _reduce(self, multipliers: np.ndarray) -> Reduced:
         precisions, top = self._row_precisions(multipliers), self._n_nuisance
-        triangle = np.linalg.qr(np.sqrt(precisions)[..., None] * self._table, mode="r")
+        # One set must get LAPACK's own rotation, which multiplier_gradient repeats.
+        if len(multipliers) > 1 and min(self._table.shape[1:]) <= LARGEST_QR:
+            triangle = weighted_triangles(self._table, np.ascontiguousarray(precisions))
+        else:
+            triangle = np.linalg.qr(np.sqrt(precisions)[..., None] * self._table, mode="r")
         unexplained = triangle[:, :, top + self.width * self.n_latents :, -1]
         twice = np.log(precisions).sum(axis=(1, 2)) + np.log(multipliers) @ self._n_empty_rows
         twice -= (unexplained**2).sum(axis=(1, 2))

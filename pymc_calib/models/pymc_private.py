@@ -1,9 +1,10 @@
-"""Every use of PyMC's private interfaces, so that an upgrade has one place to check."""
+"""Every use of PyMC's and PyTensor's private interfaces, so that an upgrade has one place to check."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pymc.step_methods.hmc.base_hmc import BaseHMC
+from pytensor.link.numba import NumbaLinker
 from rich.progress import TextColumn
 from rich.table import Column
 
@@ -28,3 +29,10 @@ class ShowsCount:
 def forget_acceptance_history(step: BaseHMC) -> None:
     """Empty the one part of a Hamiltonian step's state that grows with every draw. No draw depends on it."""
     step.step_adapt._tuned_stats.clear()
+
+
+def call_directly(function: Any, argument: Any) -> Any:
+    """Call a compiled function of one input and one output, without the wrapper that doubles a small one's time."""
+    if len(function.input_storage) == 1 and isinstance(function.maker.linker, NumbaLinker):
+        return function.vm.jit_fn(argument)[0]
+    return function(argument)

@@ -9,7 +9,7 @@ if __name__ == "__main__":
     steps = [pmc.HamiltonianABC(model=model), pmc.ABCMetropolis(model=model)]
     header(
         "Seed",
-        "Sampler, one chain of 8,000",
+        "Sampler, four chains of 5,000",
         "Fallback",
         "Smoothness",
         "Effective draws per 1e5 calls",
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     )
     for seed in range(5):
         for step in steps:
-            run = measure(model, step, draws=8000, random_seed=seed)
+            run = measure(model, step, draws=5000, chains=4, random_seed=seed)
             choice = bool(run.stats["fallback"].all()), float(run.stats["smoothness"].max())
             errors = run.errors(BLOWFLY_MEANS, BLOWFLY_SDS)
             row(seed, type(step).__name__, *choice, run.efficiency, run.warm_up_calls, *errors)

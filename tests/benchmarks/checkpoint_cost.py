@@ -49,7 +49,7 @@ def seconds_of_saves(model, **options):
 
 
 def seconds_to_first_draw(name):
-    """Return the seconds from a new process to its first draw: with empty caches, then with full ones."""
+    """Return the seconds from a new process to its first draw: with empty caches, and the least of five after."""
     script = (
         "import sys, time, pymc_calib as pmc; from tests.benchmarks.checkpoint_cost import MODELS;"
         "pmc.sample(MODELS[sys.argv[1]](), tune=0, draws=1, chains=1, progressbar=False); print(time.time())"
@@ -58,11 +58,11 @@ def seconds_to_first_draw(name):
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
         seconds = []
-        for _ in range(2):
+        for _ in range(6):
             started = time.time()
             drawn = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
             seconds.append(float(drawn) - started)
-    return seconds
+    return seconds[0], min(seconds[1:])
 
 
 def measure(name):

@@ -40,11 +40,6 @@ def against_sepia(label, targets):
     run = partial(calibrate, problem.ensemble, problem.observations, priors=pmc.Priors.gpmsa(), **options)
     run(sampling=ONE_DRAW)
     idata, seconds = run()
-    posterior = idata.posterior
-    ours = [
-        [posterior[name] for name in problem.truth],
-        [own for name, own in posterior.items() if "calib_" in name],
-    ]
     header(f"{label}: effective draws a CPU second", "Ours", "SEPIA", "Ratio", "Target")
     if not missing:
         model = peer.build(problem.ensemble, problem.observations, **options)
@@ -54,8 +49,15 @@ def against_sepia(label, targets):
         if model.data.dummy_x:
             draws["betaU"] = draws["betaU"].reshape(len(theta), options["n_components"], -1)[..., 1:]
         theirs = [[theta[None]], [own[None] for own in draws.values()]]
+    # Once before SEPIA and once after, so that a drift in the machine's speed cancels.
+    again, more_seconds = run(sampling={"random_seed": 2})
+    seconds = (seconds + more_seconds) / 2
+    hyperparameters = [name for name in idata.posterior if "calib_" in name]
     for position, (kind, target) in enumerate(zip(("parameter", "hyperparameter"), targets, strict=True)):
-        rate = smallest_ess(ours[position]) / seconds
+        names = hyperparameters if position else problem.truth
+        rate = (
+            np.mean([smallest_ess(own.posterior[name] for name in names) for own in (idata, again)]) / seconds
+        )
         their_rate = None if missing else smallest_ess(theirs[position]) / their_seconds
         compared = (missing, "") if missing else (f"{their_rate:.2f}", f"{rate / their_rate:.0f}")
         row(f"Slowest {kind}", f"{rate:.0f}", *compared, target)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numba import njit
 
 from pymc_calib.gp.block import RESIDUAL, Block
 from pymc_calib.gp.mode import maximise
@@ -34,6 +35,17 @@ def new_record(
         "step": 0.7,
         "history": np.empty((0, len(coordinates))),
     }
+
+
+@njit(cache=True)
+def _propose(whitened: np.ndarray, step: float, noise: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return a step's end, and the log ratio of the Student density at its start to that at its end."""
+    proposed, log_ratio = np.empty(len(whitened)), 0.0
+    for axis, start in enumerate(whitened):
+        spread = math.sqrt((_DEGREES + start**2) / (_DEGREES + 1))
+        end = proposed[axis] = math.sqrt(1 - step**2) * start + step * spread * noise[axis]
+        log_ratio += (_DEGREES + 1) / 2 * math.log((_DEGREES + end**2) / (_DEGREES + start**2))
+    return proposed, log_ratio
 
 
 class BlockMoves:
@@ -72,19 +84,16 @@ class BlockMoves:
     def _steps(self, state: State, count: int, rng: np.random.Generator) -> tuple[State, float]:
         centre = self.record["centre"]
         steps = np.minimum(self.record["step"] * rng.uniform(0.6, 1.6, count), 1.0).tolist()
-        noises = rng.standard_t(_DEGREES + 1, (count, len(centre))) / math.sqrt(_DEGREES + 1)
+        noises = rng.standard_t(_DEGREES + 1, (count, len(centre)))
         end, whitened = state, self._inverse @ (state.position[self._coordinates] - centre)
-        spread, acceptance = np.sqrt(_DEGREES + whitened**2), 0.0
+        acceptance = 0.0
         for step, noise in zip(steps, noises, strict=True):
-            proposed = math.sqrt(1 - step**2) * whitened + step * spread * noise
-            new_spread = np.sqrt(_DEGREES + proposed**2)
+            proposed, log_correction = _propose(whitened, step, noise)
             new = end.moved(self._coordinates, centre + self._root @ proposed)
-            log_ratio = (
-                new.partial_logp - end.partial_logp + (_DEGREES + 1) * np.log(new_spread / spread).sum()
-            )
+            log_ratio = new.partial_logp - end.partial_logp + log_correction
             acceptance += chance(log_ratio) / count
             if accepts(log_ratio, rng):
-                end, whitened, spread = new, proposed, new_spread
+                end, whitened = new, proposed
         log_ratio = end.logp - end.partial_logp - state.logp + state.partial_logp
         return end if accepts(log_ratio, rng) else state, acceptance * chance(log_ratio)
 
@@ -93,7 +102,7 @@ class BlockMoves:
 
         This reaches other modes, and frees a chain that the observations hold far from the runs' own posterior.
         """
-        chosen = np.unique(rng.choice(self._coordinates, 1 + rng.integers(2)))
+        chosen = self._coordinates[sorted({*rng.integers(len(self._coordinates), size=1 + rng.integers(2))})]
         scale = math.exp(rng.uniform(*_LOG_LEAP_RANGE))
         new = state.moved(chosen, rng.normal(state.position[chosen], scale))
         return new if accepts(new.logp - state.logp, rng) else state

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 
-from pymc_calib.gp.likelihood import Inputs, Likelihood, is_valid
+from pymc_calib.gp.likelihood import Inputs, Likelihood
 from pymc_calib.gp.neighbours import AnyBlock
 from pymc_calib.gp.observed import observed_logp
 from pymc_calib.steps.calibration.terms import Terms
 
-_NUMBERS_PER_BATCH = 2_000_000
+# Few enough to stay in the processor's cache.
+_NUMBERS_PER_BATCH = 200_000
 
 
 class _Observed(NamedTuple):
@@ -34,14 +35,15 @@ class Part:
         self.blocks: list[AnyBlock] = likelihood.fixed_blocks
         self._observed: _Observed | None = None if base is None else base._observed
         self.runs_logp = -math.inf
-        if not is_valid(self.inputs):
+        if not likelihood.is_valid(packed):
             return
         if base is None:
             self.blocks = self.blocks or likelihood.runs.blocks(self.inputs.hyper)
         elif not self.blocks:
             self.blocks = base.blocks.copy()
-            for component in np.flatnonzero((self.inputs.hyper != base.inputs.hyper).any(axis=1)).tolist():
-                self.blocks[component] = likelihood.runs.block(component, self.inputs.hyper[component])
+            for component, row in enumerate(self.inputs.hyper):
+                if row.tobytes() != base.blocks[component].hyper.tobytes():
+                    self.blocks[component] = likelihood.runs.block(component, row)
         self.runs_logp = likelihood.runs_logp(self.blocks)
 
     @property
@@ -72,7 +74,11 @@ class Part:
         likelihood, inputs = self.likelihood, self.likelihood.unpack(packed)
         if (packed == self.packed).all():
             return np.full(len(packed), self.runs_logp + self.observed_logp)
-        if likelihood.field is None or not is_valid(inputs) or (inputs.hyper != self.inputs.hyper).any():
+        if (
+            likelihood.field is None
+            or not likelihood.is_valid(packed)
+            or (inputs.hyper != self.inputs.hyper).any()
+        ):
             parts = (Part(likelihood, row, self) for row in packed)
             return np.array(
                 [

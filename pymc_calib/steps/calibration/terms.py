@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 
 from pymc_calib.models.likelihood import likelihood_terms
+from pymc_calib.models.pymc_private import call_directly
 from pymc_calib.steps.density import is_integer
 
 
@@ -56,12 +57,10 @@ class Terms:
     def __call__(self, position: np.ndarray) -> np.ndarray:
         if self._guard is not None and not self._guard(position) > -np.inf:
             return np.full(self._size, -np.inf)
-        return self._function(position)
+        return call_directly(self._function, position)
 
     def many(self, positions: np.ndarray) -> np.ndarray:
-        return np.array(
-            [*map(self._function if self._guard is None else self, np.ascontiguousarray(positions))]
-        )
+        return np.array([*map(self, np.ascontiguousarray(positions))])
 
     def position(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([point[name] for name in self.names], axis=None, dtype=float)

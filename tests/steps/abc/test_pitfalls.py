@@ -66,7 +66,7 @@ def test_noise_that_a_time_limit_freezes_is_reported():
 
 
 def test_a_time_limit_leaves_the_global_generator_random():
-    normal = np.random.normal  # noqa: NPY002
+    normal = np.random.normal
     legacy = pmc.Simulator(lambda theta, rng: normal(theta), shape=1, stochastic=True, timeout=60)
     assert len(np.unique(legacy.run(np.zeros((3, 1)), [0, 1, 2]))) == 3
 

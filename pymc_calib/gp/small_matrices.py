@@ -1,0 +1,214 @@
+"""Compiled linear algebra for many small matrices, where NumPy's cost for each call exceeds the arithmetic."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+# Above these sizes, LAPACK is faster.
+LARGEST_CHOLESKY, LARGEST_BLOCK, LARGEST_QR = 40, 100, 24
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+
+
+@_compiled
+def bordered_covariance(
+    matrix: np.ndarray, data: np.ndarray, first: np.ndarray, mean: np.ndarray, covariance: np.ndarray
+) -> np.ndarray:
+    """Return I + R C R', bordered by the residual: its Cholesky factor then ends in the whitened residual.
+
+    Row i of ``matrix`` (items, rows, experiments, latents) acts on the experiments from ``first[i]`` on.
+    ``mean`` is (latents, items, experiments), and ``covariance`` has one more axis of experiments. A
+    ``matrix`` and ``data`` of one item serve for all. Only the lower triangle is filled.
+    """
+    n_latents, n_items, n_experiments = mean.shape
+    _, size, width, _ = matrix.shape
+    out, product = np.zeros((n_items, size + 1, size + 1)), np.empty(n_experiments * n_latents)
+    rows = matrix.reshape((len(matrix), size, width * n_latents))
+    for item in range(n_items):
+        own = item if len(matrix) > 1 else 0
+        corner = 1.0
+        for row in range(size):
+            residual = data[own, row]
+            for entry in range(len(product)):
+                product[entry] = 0.0
+            for offset in range(width):
+                experiment = first[row] + offset
+                for latent in range(n_latents):
+                    loading = matrix[own, row, offset, latent]
+                    residual -= loading * mean[latent, item, experiment]
+                    for other in range(first[row] + width):
+                        product[other * n_latents + latent] += (
+                            loading * covariance[latent, item, experiment, other]
+                        )
+            for column in range(row + 1):
+                total, start = 0.0, first[column] * n_latents
+                for entry in range(width * n_latents):
+                    total += product[np.uint64(start + entry)] * rows[own, column, entry]
+                out[item, row, column] = total
+            out[item, row, row] += 1.0
+            out[item, size, row] = residual
+            corner += 2 * residual * residual
+        out[item, size, size] = corner
+    return out
+
+
+@_compiled
+def factor_each(matrices: np.ndarray) -> None:
+    """Replace each lower triangle by its Cholesky factor, which holds NaN if there is none."""
+    size = matrices.shape[1]
+    for matrix in matrices:
+        for column in range(size):
+            scale = 0.0
+            for row in range(column, size):
+                rest = matrix[row, column]
+                for earlier in range(column):
+                    rest -= matrix[row, earlier] * matrix[column, earlier]
+                if row == column:
+                    scale = 1 / math.sqrt(rest) if rest > 0 else math.nan
+                matrix[row, column] = rest * scale
+
+
+@_compiled
+def bordered_logp(factors: np.ndarray, constant: np.ndarray) -> np.ndarray:
+    """Return the normal log density from each factor of a :func:`bordered_covariance`, or -inf for NaN."""
+    out, size = np.empty(len(factors)), factors.shape[1] - 1
+    for item in range(len(factors)):
+        logp = constant[item if len(constant) > 1 else 0]
+        for row in range(size):
+            logp -= math.log(factors[item, row, row]) + factors[item, size, row] ** 2 / 2
+        out[item] = logp if logp > -math.inf else -math.inf
+    return out
+
+
+@_compiled
+def weighted_triangles(tables: np.ndarray, precisions: np.ndarray) -> np.ndarray:
+    """Return R of the QR factorisation of ``tables`` (units, rows, columns), by Householder's reflections.
+
+    The rows are first weighted by the roots of each set of ``precisions`` (sets, units, rows).
+    """
+    (n_units, n_rows, n_columns), n_sets = tables.shape, len(precisions)
+    size = min(n_rows, n_columns)
+    out = np.zeros((n_sets, n_units, size, n_columns))
+    # The sets come last, so that the innermost loops vectorise.
+    work, scale, overlap = np.empty((n_columns, n_rows, n_sets)), np.empty(n_sets), np.empty(n_sets)
+    for unit in range(n_units):
+        for row in range(n_rows):
+            for item in range(n_sets):
+                scale[item] = math.sqrt(precisions[item, unit, row])
+            for column in range(n_columns):
+                for item in range(n_sets):
+                    work[column, row, item] = scale[item] * tables[unit, row, column]
+        for pivot in range(size):
+            mirror = work[pivot]
+            _overlaps(mirror, mirror, pivot, overlap)
+            for item in range(n_sets):
+                length = -math.copysign(math.sqrt(overlap[item]), mirror[pivot, item])
+                out[item, unit, pivot, pivot] = length
+                mirror[pivot, item] -= length
+                scale[item] = 1 / (length * mirror[pivot, item]) if overlap[item] > 1e-300 else 0.0
+            for column in range(pivot + 1, n_columns):
+                own = work[column]
+                _overlaps(mirror, own, pivot, overlap)
+                for row in range(pivot, n_rows):
+                    for item in range(n_sets):
+                        own[row, item] += scale[item] * overlap[item] * mirror[row, item]
+                for item in range(n_sets):
+                    out[item, unit, pivot, column] = own[pivot, item]
+    return out
+
+
+@njit(inline="always")
+def _overlaps(first: np.ndarray, second: np.ndarray, start: int, out: np.ndarray) -> None:
+    for item in range(len(out)):
+        out[item] = 0.0
+    for row in range(start, len(first)):
+        for item in range(len(out)):
+            out[item] += first[row, item] * second[row, item]
+
+
+@_compiled
+def factor_and_whiten(
+    matrix: np.ndarray, diagonal: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Add ``diagonal`` to the upper triangle and replace it by its Cholesky factor.
+
+    Return the whitened ``values`` and their log density without its constant, which is NaN if there is no factor.
+    """
+    whitened, logp = values.copy(), 0.0
+    for pivot in range(len(matrix)):
+        row, in_fours = matrix[pivot][pivot:], pivot - pivot % 4
+        row[0] += diagonal[pivot]
+        for earlier in range(0, in_fours, 4):
+            _take_four(row, matrix, earlier, pivot, matrix, pivot)
+        for earlier in range(in_fours, pivot):
+            _take_one(row, matrix[earlier][pivot:], matrix[earlier, pivot])
+        scale, rest = 1 / math.sqrt(row[0]) if row[0] > 0 else math.nan, whitened[pivot:]
+        own = rest[0] * scale
+        for at in range(len(row)):
+            row[at] *= scale
+            rest[at] -= own * row[at]
+        rest[0] = own
+        logp += math.log(scale) - own * own / 2
+    return whitened, logp
+
+
+@_compiled
+def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Solve with the transpose of a factor from :func:`factor_and_whiten`. Return a row for each of ``columns``."""
+    out = np.empty(columns.shape[::-1])
+    for pivot in range(len(upper)):
+        row, in_fours = columns[pivot], pivot - pivot % 4
+        for earlier in range(0, in_fours, 4):
+            _take_four(row, columns, earlier, 0, upper, pivot)
+        for earlier in range(in_fours, pivot):
+            _take_one(row, columns[earlier], upper[earlier, pivot])
+        scale = 1 / upper[pivot, pivot]
+        for at in range(len(row)):
+            row[at] *= scale
+        for at in range(len(row)):
+            out[at, pivot] = row[at]
+    return out
+
+
+@njit(inline="always")
+def _take_four(
+    row: np.ndarray, rows: np.ndarray, first: int, start: int, upper: np.ndarray, pivot: int
+) -> None:
+    """Subtract multiples of four rows in one pass, as loads and stores would otherwise take most of the time."""
+    a, b, c, d = (
+        rows[first][start:],
+        rows[first + 1][start:],
+        rows[first + 2][start:],
+        rows[first + 3][start:],
+    )
+    by_a, by_b = upper[first, pivot], upper[first + 1, pivot]
+    by_c, by_d = upper[first + 2, pivot], upper[first + 3, pivot]
+    for at in range(len(row)):
+        row[at] -= by_a * a[at] + by_b * b[at] + by_c * c[at] + by_d * d[at]
+
+
+@njit(inline="always")
+def _take_one(row: np.ndarray, other: np.ndarray, multiple: float) -> None:
+    for at in range(len(row)):
+        row[at] -= multiple * other[at]
+
+
+@_compiled
+def condition_each(cross: np.ndarray, whitened: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Take from ``covariance`` (sets, n, n) what the whitened ``cross`` (sets, n, runs) explains; return the mean."""
+    n_sets, size, n_runs = cross.shape
+    mean = np.empty((n_sets, size))
+    for item in range(n_sets):
+        for row in range(size):
+            total = 0.0
+            for run in range(n_runs):
+                total += cross[item, row, run] * whitened[run]
+            mean[item, row] = total
+            for column in range(row + 1):
+                total = 0.0
+                for run in range(n_runs):
+                    total += cross[item, row, run] * cross[item, column, run]
+                covariance[item, row, column] -= total
+                covariance[item, column, row] = covariance[item, row, column]
+    return mean
