@@ -15,13 +15,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_calib.analysis.best_fit import best_fitting_point
+from pymc_calib.analysis.check import check
 from pymc_calib.analysis.run_choice import next_runs
 from pymc_calib.analysis.sequential_plan import Plan
 from pymc_calib.data.alignment import align
 from pymc_calib.data.counts import checked_count
 from pymc_calib.data.design import input_space, read_design
 from pymc_calib.data.ensemble import Ensemble
-from pymc_calib.data.messages import listed
+from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.names import find_distinct_names
 from pymc_calib.data.observations import Observations
 from pymc_calib.gp.basis import FilledOutputs, principal_components
@@ -37,6 +39,8 @@ from pymc_calib.storage.folders import claim_folder
 
 _ROUNDS = 5
 _FEWEST_FIRST_RUNS = 4
+_RUNS_PER_BEST_FIT, _SAME_POINT = 4, 1e-3
+_MOST_EMULATOR_SHARE = 0.25
 # Choosing runs needs only a rough posterior.
 _INTERIM: dict[str, Any] = {"draws": 150, "tune": 100, "checkpoint": None}
 # The χ² that the components left out may add; and the error, over the runs' spread, to assume if none is stated.
@@ -61,6 +65,8 @@ def calibrate_sequentially(
     progressbar: bool = True,
 ) -> xr.DataTree:
     """Run a first design, and then add batches of runs where the posterior lies, until the budget is spent.
+
+    One run of a batch goes where the emulator's mean fits best, and :func:`next_runs` places the others.
 
     Parameters
     ----------
@@ -132,15 +138,40 @@ def _loop(plan: Plan, folder: Path, n_runs: int, batch_size: int, run: partial, 
             idata = fit(ensemble, plan.start, rng, is_last=len(design) == n_runs)
             if len(design) == n_runs:
                 idata["rounds"] = plan.rounds(read_fit(idata))
+                _warn_if_unfinished(idata)
                 return idata
-            count = min(batch_size, n_runs - len(design))
-            batch = next_runs(idata, count, pending=design.loc[failed], random_seed=rng)
-            plan.extend(batch, idata)
+            plan.extend(_next_batch(idata, design, failed, min(batch_size, n_runs - len(design)), rng), idata)
     except BaseException as error:
         if ensemble is not None:
             vars(error)["ensemble"] = ensemble
             error.add_note("The latest ensemble is this exception's attribute `ensemble`.")
         raise
+
+
+def _next_batch(
+    idata: xr.DataTree, design: pd.DataFrame, failed: pd.Index, count: int, rng: np.random.Generator
+) -> pd.DataFrame:
+    fit = read_fit(idata)
+    space, best = fit.ensemble.inputs, best_fitting_point(fit, rng)
+    is_due = (len(design) + count) // _RUNS_PER_BEST_FIT > len(design) // _RUNS_PER_BEST_FIT
+    if not is_due or np.abs(space.to_unit(design.dropna()) - best).max(axis=1).min() < _SAME_POINT:
+        return next_runs(idata, count, pending=design.loc[failed], random_seed=rng)
+    first = space.from_unit(best[None])
+    if count == 1:
+        return first
+    pending = pd.concat([first, design.loc[failed]]) if len(failed) else first
+    return pd.concat(
+        [first, next_runs(idata, count - 1, pending=pending, random_seed=rng)], ignore_index=True
+    )
+
+
+def _warn_if_unfinished(idata: xr.DataTree) -> None:
+    if (share := float(check(idata).variance_share.sel(source="emulator"))) > _MOST_EMULATOR_SHARE:
+        warn(
+            f"The budget is spent, but the emulator still adds {share:.0%} of the observations' variance. The "
+            "posterior is wider than the simulator's own, and may move with more runs. Raise n_runs; with a "
+            "`checkpoint`, that adds rounds to these."
+        )
 
 
 def _fit(

@@ -1,6 +1,5 @@
 """Smooth(D) with no hand tuning: python -m tests.benchmarks.abc_efficiency [samplers] [overhead] [smc] [surrogate]"""
 
-import resource
 import sys
 import time
 import warnings
@@ -10,6 +9,7 @@ import pymc as pm
 
 import pymc_calib as pmc
 from tests.benchmarks.abc_runs import errors, header, measure, row
+from tests.benchmarks.measuring import in_new_process
 from tests.steps.abc.problems import Smooth
 
 TARGETS = {2: 1500, 10: 1000, 50: 150}
@@ -31,8 +31,12 @@ def samplers():
             run = measure(model, step, draws=draws, chains=2, random_seed=1)
             aim = target if label == "HamiltonianABC" else ""
             row(size, label, run.efficiency, aim, run.warm_up_calls, *run.errors(*truth))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"\nPeak memory, D = 50 included: {peak:.0f} MB (target: under 1,000).")
+    peak = in_new_process(one_large_chain)[1]
+    print(f"\nPeak memory of a default chain at D = 50: {peak:.2f} GB (target: under 1).")
+
+
+def one_large_chain():
+    measure(Smooth(50).model(), None, draws=1000)
 
 
 def overhead():
