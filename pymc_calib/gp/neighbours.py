@@ -20,6 +20,17 @@ def _scaled(component: Component, hyper: np.ndarray, points: np.ndarray) -> np.n
     return points * np.sqrt(hyper[component.kernel.input_of_feature])
 
 
+def _least(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of the least values. A sample sets a limit, so that few others need ranking."""
+    stride = max(count // 8, 1)
+    sample = values[::stride]
+    rank = min(2 * count // stride, len(sample) - 1)
+    kept = (values <= np.partition(sample, rank)[rank]).nonzero()[0]
+    if len(kept) < count:
+        kept = np.arange(len(values))
+    return kept[values[kept].argpartition(count - 1)[:count]]
+
+
 class Conditioning:
     """Which runs each run is conditioned on: its nearest among those before it, in a shuffled order.
 
@@ -92,16 +103,15 @@ class NeighbourBlock:
 
     @cached_property
     def _scaled_runs(self) -> tuple[np.ndarray, np.ndarray]:
-        columns = np.ascontiguousarray(_scaled(self.component, self.hyper, self.component.points).T)
-        return columns, (columns**2).sum(axis=0) / 2
+        """Single precision is enough to rank the runs, and halves the memory that each search reads."""
+        columns = _scaled(self.component, self.hyper, self.component.points - 0.5).T
+        return columns.astype(np.float32, order="C"), np.float32((columns**2).sum(axis=0) / 2)
 
     def _nearest(self, points: np.ndarray, count: int) -> np.ndarray:
         # For this many neighbours in several dimensions, a pass over all the runs beats a k-d tree.
         columns, half_norms = self._scaled_runs
-        scaled = _scaled(self.component, self.hyper, points)
-        return np.array(
-            [np.argpartition(half_norms - point @ columns, count - 1)[:count] for point in scaled]
-        )
+        scaled = _scaled(self.component, self.hyper, points - 0.5).astype(np.float32)
+        return np.array([_least(half_norms - point @ columns, count) for point in scaled])
 
     def around(self, points: np.ndarray) -> Block:
         """Return the exact block on the union of each point's nearest runs."""

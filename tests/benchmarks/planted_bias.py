@@ -50,7 +50,8 @@ def recovery(bias, seed, known):
         "Bias inside 95% bands": np.mean((lower <= bias) & (bias <= upper)),
         "Error of reality / noise": np.sqrt(np.mean(error**2)) / SD,
         "Worst parameter's error / sd": float(max(scores, default=0)),
-        "Misfit flagged": flags(pmc.check(idata), "misfit"),
+        "Misfit flagged": flags(report := pmc.check(idata), "misfit"),
+        "Trade-off flagged": flags(report, "trade_off"),
     }
 
 
@@ -65,7 +66,7 @@ def report_recovery(count):
     print(f"| With `kernels(4)`; mean of {count} | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     for label, own in rows.items():
         print(f"| {label} | {' | '.join(f'{np.mean([row[key] for row in own]):.2f}' for key in columns)} |")
-    print("| Target | about 1 | about 0.95 | under 1 | under 2 | about 0 |\n")
+    print("| Target | about 1 | about 0.95 | under 1 | under 2 | about 0 | |\n")
 
 
 def report_alarms(count):

@@ -68,13 +68,21 @@ def _large_ensemble():
         np.std(each.predict(points)["mean"].values - truth) / ensemble.scale[0]
         for each in (pmc.Emulator(idata), exact)
     ]
-    return seconds, smallest_ess(idata.posterior[name] for name in ensemble.bounds), errors
+    # Five components cannot pin eight inputs, so calibrate five of them too.
+    known = {"parameters": dict.fromkeys(list(ensemble.bounds)[5:], TRUTH), "sampling": {"chains": 1}}
+    pinned, pinned_seconds = calibrate(pmc.Emulator(idata), observations, **known)
+    sizes = [
+        smallest_ess(own.posterior[name] for name in ensemble.bounds if name in own.posterior)
+        for own in (idata, pinned)
+    ]
+    return (seconds, pinned_seconds), sizes, errors
 
 
 def large_ensemble():
-    (seconds, size, errors), peak = in_new_process(_large_ensemble)
+    (seconds, sizes, errors), peak = in_new_process(_large_ensemble)
     header("20,000 runs, 8 inputs, 5 components, four chains", "Measured", "Target")
-    row("CPU time", f"{seconds:.0f} s, for an effective size of {size:.0f}", "600 s")
+    row("CPU time", f"{seconds[0]:.0f} s, for an effective size of {sizes[0]:.0f}", "600 s")
+    row("One more chain, with three inputs known", f"{seconds[1]:.0f} s, for {sizes[1]:.0f}", "")
     row("Peak memory", f"{peak:.2f} GB", "4 GB")
     row(
         "Held-out error, of the runs' spread",
