@@ -18,10 +18,6 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.process_time() - started
 
 
-def fastest(function, repeats=7):
-    return min(timed(function)[1] for _ in range(repeats))
-
-
 def _with_peak(function, *arguments):
     warnings.simplefilter("ignore")
     return function(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -77,20 +77,29 @@ def _by_experiment(values):
 
 
 @_quiet()
-def run(model, sweeps, *, tuned=True):
-    """Return the draws by name, and the CPU seconds of the sweeps alone: its tuning is not held against it."""
+def start(model, *, tuned=True):
+    """Make the model ready for :func:`sweep`. None of this is held against it."""
     np.random.seed(1)  # noqa: NPY002  (SEPIA uses the global generator.)
     if tuned:
         # Step sizes that are tuned on the way in from the start serve badly.
         model.do_mcmc(_BURN_IN, prog=False)
         model.clear_samples()
         model.tune_step_sizes(40, 15, prog=False)
-    else:
-        model.do_mcmc(1, prog=False)
+    model.do_mcmc(1, prog=False)
+    return model
+
+
+@_quiet()
+def sweep(model, count):
+    """Continue the chain, and return the CPU seconds that it took."""
     started = time.process_time()
-    model.do_mcmc(sweeps, prog=False, no_init=not tuned)
-    seconds = time.process_time() - started
-    return {name: own[-sweeps:] for name, own in model.get_samples(includelogpost=False).items()}, seconds
+    model.do_mcmc(count, prog=False, no_init=True)
+    return time.process_time() - started
+
+
+@_quiet()
+def last_draws(model, count):
+    return {name: own[-count:] for name, own in model.get_samples(includelogpost=False).items()}
 
 
 @_quiet()
@@ -104,7 +113,7 @@ def seconds_per_prediction(model, batch_sizes=(16, 32, 64, 128, 256), draws=4):
         return solve(a, b, assume_a="pos" if sym_pos else None, **options)
 
     with mock.patch("scipy.linalg.solve", translated):
-        for size in 3 * batch_sizes:
+        for size in batch_sizes:
             points, started = np.random.default_rng(0).random((size, model.num.q)), time.process_time()
             SepiaEmulatorPrediction(
                 t_pred=points, samples=samples, model=model, storeRlz=False, storeMuSigma=True

@@ -23,10 +23,11 @@ from examples.flyer_plate import load as load_flyer_plate
 from pymc_calib.gp.block import Block, Component
 from pymc_calib.gp.kernel import Kernel
 from tests.benchmarks import checkpoint_cost, peer, scale
-from tests.benchmarks.measuring import calibrate, fastest, header, in_new_process, row, smallest_ess, timed
+from tests.benchmarks.measuring import calibrate, header, in_new_process, row, smallest_ess, timed
 from tests.benchmarks.plain_pymc import plain_model
 
-SEPIA_SWEEPS = 3000
+ROUNDS = 3
+SWEEPS_PER_ROUND = {"Cosmology": 1000, "Ball drop": 4000}
 ONE_DRAW = {"chains": 1, "tune": 0, "draws": 1}
 SHIPPED = {
     "Cosmology": (pmc.datasets.cosmology, {"n_components": 5}),
@@ -39,42 +40,42 @@ def against_sepia(label, targets):
     problem, missing = load(), peer.why_missing()
     run = partial(calibrate, problem.ensemble, problem.observations, priors=pmc.Priors.gpmsa(), **options)
     run(sampling=ONE_DRAW)
-    idata, seconds = run()
-    header(f"{label}: effective draws a CPU second", "Ours", "SEPIA", "Ratio", "Target")
+    model = None if missing else peer.start(peer.build(problem.ensemble, problem.observations, **options))
+    results, seconds, their_seconds, sweeps = [], 0.0, 0.0, ROUNDS * SWEEPS_PER_ROUND[label]
+    # In turns, so that a drift in the machine's speed cancels.
+    for seed in range(ROUNDS):
+        idata, own_seconds = run(sampling={"random_seed": seed})
+        results.append(idata.posterior)
+        seconds += own_seconds
+        their_seconds += 0 if missing else peer.sweep(model, SWEEPS_PER_ROUND[label])
     if not missing:
-        model = peer.build(problem.ensemble, problem.observations, **options)
-        draws, their_seconds = peer.run(model, SEPIA_SWEEPS)
+        draws = peer.last_draws(model, sweeps)
         theta = draws.pop("theta")
         # Without controls, SEPIA adds a dummy one to each component, which the data never touch.
         if model.data.dummy_x:
             draws["betaU"] = draws["betaU"].reshape(len(theta), options["n_components"], -1)[..., 1:]
         theirs = [[theta[None]], [own[None] for own in draws.values()]]
-    # Once before SEPIA and once after, so that a drift in the machine's speed cancels.
-    again, more_seconds = run(sampling={"random_seed": 2})
-    seconds = (seconds + more_seconds) / 2
-    hyperparameters = [name for name in idata.posterior if "calib_" in name]
+    header(f"{label}: effective draws a CPU second", "Ours", "SEPIA", "Ratio", "Target")
     for position, (kind, target) in enumerate(zip(("parameter", "hyperparameter"), targets, strict=True)):
-        names = hyperparameters if position else problem.truth
-        rate = (
-            np.mean([smallest_ess(own.posterior[name] for name in names) for own in (idata, again)]) / seconds
-        )
+        names = [name for name in idata.posterior if "calib_" in name] if position else problem.truth
+        rate = sum(smallest_ess(own[name] for name in names) for own in results) / seconds
         their_rate = None if missing else smallest_ess(theirs[position]) / their_seconds
         compared = (missing, "") if missing else (f"{their_rate:.2f}", f"{rate / their_rate:.0f}")
         row(f"Slowest {kind}", f"{rate:.0f}", *compared, target)
-    row(
-        "CPU time",
-        f"{seconds:.1f} s in all",
-        "" if missing else f"{1000 * their_seconds / SEPIA_SWEEPS:.0f} ms a sweep",
-        "",
-        "",
-    )
+    their_time = "" if missing else f"{1000 * their_seconds / sweeps:.0f} ms a sweep"
+    row("CPU time", f"{seconds / ROUNDS:.1f} s a calibration", their_time, "", "")
     if label == "Cosmology":
-        emulator, points = pmc.Emulator(idata), np.random.default_rng(0).random((10_000, 5))
-        points = problem.ensemble.inputs.from_unit(points)
-        each = fastest(lambda: emulator.predict(points), 3) / len(points) / len(emulator._hyper)
-        their_each = None if missing else peer.seconds_per_prediction(model)
-        compared = (missing, "") if missing else (f"{1e6 * their_each:.0f}", f"{their_each / each:.0f}")
-        row("Prediction, µs a point and draw", f"{1e6 * each:.1f}", *compared, "25")
+        prediction(pmc.Emulator(idata), model, missing)
+
+
+def prediction(emulator, model, missing):
+    points = emulator.ensemble.inputs.from_unit(np.random.default_rng(0).random((10_000, 5)))
+    each = their_each = np.inf
+    for _ in range(2 * ROUNDS):
+        each = min(each, timed(emulator.predict, points)[1] / len(points) / len(emulator._hyper))
+        their_each = np.inf if missing else min(their_each, peer.seconds_per_prediction(model))
+    compared = (missing, "") if missing else (f"{1e6 * their_each:.0f}", f"{their_each / each:.0f}")
+    row("Prediction, µs a point and draw", f"{1e6 * each:.1f}", *compared, "25")
 
 
 def nuts():
@@ -162,7 +163,7 @@ def flyer_plate(folder):
     if missing := peer.why_missing():
         row("CPU time", f"{seconds:.0f} s", missing)
     else:
-        sweep = peer.run(peer.build(*load_flyer_plate(folder, 1000), 11), 2, tuned=False)[1] / 2
+        sweep = peer.sweep(peer.start(peer.build(*load_flyer_plate(folder, 1000), 11), tuned=False), 2) / 2
         row("CPU time", f"{seconds:.0f} s: {seconds / sweep:.0f} SEPIA sweeps of {sweep:.1f} s", "60 sweeps")
     row("Highest R-hat", f"{summary['r_hat'].max():.4f}", "1.01")
     row("Least effective size", f"{summary['ess_bulk'].min():.0f}", "400")
