@@ -105,7 +105,7 @@ class NeighbourBlock:
     def _scaled_runs(self) -> tuple[np.ndarray, np.ndarray]:
         """Single precision is enough to rank the runs, and halves the memory that each search reads."""
         columns = _scaled(self.component, self.hyper, self.component.points - 0.5).T
-        return columns.astype(np.float32, order="C"), np.float32((columns**2).sum(axis=0) / 2)
+        return columns.astype(np.float32, order="C"), ((columns**2).sum(axis=0) / 2).astype(np.float32)
 
     def _nearest(self, points: np.ndarray, count: int) -> np.ndarray:
         # For this many neighbours in several dimensions, a pass over all the runs beats a k-d tree.
