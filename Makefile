@@ -30,10 +30,11 @@ benchmark: .venv/package.stamp
 $(BIN)/python:
 	@$(or $(FOUND),$(error pymc_calib needs Python 3.12 or later with its venv module; install it, or set PYTHON=/path/to/python)) -m venv .venv
 
+# The second --quiet leaves only errors: pip relays a notice from setuptools about every editable install.
 .venv/package.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing pymc_calib and its dependencies in .venv"
 	@$(INSTALL) --upgrade "pip>=25.1"
-	@$(INSTALL) --editable .
+	@$(INSTALL) --quiet --editable .
 	@touch $@
 
 .PRECIOUS: .venv/%.stamp
