@@ -15,6 +15,7 @@ import cloudpickle
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.sampling.chain import ChainRunner, ChainState, Segment
 from pymc_calib.sampling.workers import SECONDS_TO_WAIT, SegmentStream
+from pymc_calib.simulators.calls import may_be_garbled
 
 SECONDS_PER_TASK = 2.0
 # Runs that share a worker keep their runners there, and those of runs that are over must not pile up.
@@ -32,6 +33,7 @@ def run_on_executor(
     run_key, pickled_runner = uuid.uuid4().hex, _pickled(runner)
     waiting = deque(states)
     tasks: dict[Future, ChainState] = {}
+    on_second_try: set[int] = set()
 
     def submit(state: ChainState, payload: bytes | None) -> None:
         tasks[executor.submit(advance_chain, run_key, payload, state, SECONDS_PER_TASK)] = state
@@ -42,6 +44,11 @@ def run_on_executor(
                 submit(waiting.popleft(), None)
             for task in wait(tasks, SECONDS_TO_WAIT, FIRST_COMPLETED).done:
                 state = tasks.pop(task)
+                if state.chain not in on_second_try and may_be_garbled(task):
+                    on_second_try.add(state.chain)
+                    submit(state, pickled_runner)
+                    continue
+                on_second_try.discard(state.chain)
                 segment = _outcome(task, state.chain)
                 if segment is None:
                     submit(state, pickled_runner)

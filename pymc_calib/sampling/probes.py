@@ -12,7 +12,7 @@ import pytensor
 from pymc.blocking import PointType
 from pytensor.graph.traversal import applys_between
 
-from pymc_calib.simulators.calls import Task
+from pymc_calib.simulators.calls import Task, results_of
 from pymc_calib.simulators.simulator import Simulator
 from pymc_calib.storage.records import Record
 
@@ -54,7 +54,7 @@ class Prober:
         differences = []
         for simulator, probe in zip(self._simulators, probes, strict=True):
             call = Task(_some_outputs, simulator, probe["theta"])
-            outputs = (call() if executor is None else executor.submit(call).result() for _ in count())
+            outputs = (call() if executor is None else results_of([call], executor)[0] for _ in count())
             output = next(outputs)
             if _agree(output, probe["output"]):
                 continue

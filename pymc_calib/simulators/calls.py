@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -145,3 +146,24 @@ class Task:
     def __dask_tokenize__(self) -> str:
         # Dask merges tasks that look alike, so cancelling one would cancel its twin.
         return uuid.uuid4().hex
+
+
+def may_be_garbled(future: Future) -> bool:
+    """Wait for a task, and say if it deserves a second try.
+
+    If a worker dies just after it hands over a result, Dask's executor tries to unpack that result as an
+    exception, and reports the error that follows.
+    """
+    return not future.cancelled() and type(future.exception()) in (AttributeError, TypeError, ValueError)
+
+
+def results_of(tasks: list[Task], executor: Executor) -> list[Any]:
+    futures = [executor.submit(task) for task in tasks]
+    try:
+        return [
+            (executor.submit(task) if may_be_garbled(future) else future).result()
+            for task, future in zip(tasks, futures, strict=True)
+        ]
+    finally:
+        for future in futures:
+            future.cancel()

@@ -14,7 +14,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pymc_calib.simulators.calls import Caller, MismatchError, SetupError, SimulatorError, Task
+from pymc_calib.simulators.calls import (
+    Caller,
+    MismatchError,
+    SetupError,
+    SimulatorError,
+    Task,
+    may_be_garbled,
+)
 
 _SECONDS_TO_WAIT = 0.5
 
@@ -83,19 +90,27 @@ def make_runs(caller: Caller, runs: Sequence[Run], root_seed: int, executor: Exe
         yield from ((run, task()) for run, task in tasks)
         return
     finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
-    pending: dict[Future, Run] = {}
+    pending: dict[Future, tuple[Run, Task | None]] = {}
+
+    def submit(run: Run, task: Task, *, is_last_try: bool) -> None:
+        future = executor.submit(task)
+        pending[future] = run, None if is_last_try else task
+        future.add_done_callback(finished.put)
+
     try:
         for run, task in tasks:
-            future = executor.submit(task)
-            pending[future] = run
-            future.add_done_callback(finished.put)
+            submit(run, task, is_last_try=False)
         while pending:
             try:
                 future = finished.get(timeout=_SECONDS_TO_WAIT)
             except queue.Empty:
                 yield None
+                continue
+            run, second_try = pending.pop(future)
+            if second_try is not None and may_be_garbled(future):
+                submit(run, second_try, is_last_try=True)
             else:
-                yield pending.pop(future), _outcome_of(future)
+                yield run, _outcome_of(future)
     finally:
         for future in pending:
             future.cancel()

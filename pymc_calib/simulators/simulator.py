@@ -13,7 +13,15 @@ from numpy.typing import ArrayLike
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import apply_ancestors
 
-from pymc_calib.simulators.calls import Caller, SimulatorError, Task, as_output, check_timeout, stopped_by
+from pymc_calib.simulators.calls import (
+    Caller,
+    SimulatorError,
+    Task,
+    as_output,
+    check_timeout,
+    results_of,
+    stopped_by,
+)
 from pymc_calib.simulators.derivatives import finite_differences
 from pymc_calib.simulators.op import BlackBoxOp, SimulatorOp
 from pymc_calib.simulators.program import Program, with_time_limit
@@ -164,15 +172,10 @@ class Simulator:
         if executor is None or len(thetas) == 1:
             return self._caller.run(thetas, seeds)
         parts = np.array_split(np.arange(len(thetas)), min(len(thetas), _MOST_TASKS_PER_BATCH))
-        futures = [
-            executor.submit(Task(self._caller.run, thetas[rows], None if seeds is None else seeds[rows]))
-            for rows in parts
+        tasks = [
+            Task(self._caller.run, thetas[rows], None if seeds is None else seeds[rows]) for rows in parts
         ]
-        try:
-            return np.concatenate([future.result() for future in futures])
-        finally:
-            for future in futures:
-                future.cancel()
+        return np.concatenate(results_of(tasks, executor))
 
     def _run_one(self, theta: np.ndarray) -> np.ndarray:
         if not math.isfinite(sum(theta.tolist())):  # A diverging trajectory is no concern of the user's code.
