@@ -50,7 +50,7 @@ def growth():
     """One chain, with five components and the default warm-up."""
     header("Problem", "CPU s", "Peak GB", "Least effective size")
     changes = [{}, *({name: 10 * size} for name, size in USUAL.items() if name != "experiments")]
-    changes += [{"outputs": 100_000}, {"observations": 10_000}, MANY_EXPERIMENTS]
+    changes += [{"runs": 20_000}, {"outputs": 100_000}, {"observations": 10_000}, MANY_EXPERIMENTS]
     for change in changes:
         (seconds, size), peak = in_new_process(_calibrate_size, USUAL | change)
         label = ", ".join(f"{count:,} {name}" for name, count in (change or USUAL).items())
@@ -68,7 +68,7 @@ def _large_ensemble():
         np.std(each.predict(points)["mean"].values - truth) / ensemble.scale[0]
         for each in (pmc.Emulator(idata), exact)
     ]
-    # Five components cannot pin eight inputs, so calibrate five of them too.
+    # Five components cannot pin eight inputs. With three of them known, the posterior is still a long, thin ridge.
     known = {"parameters": dict.fromkeys(list(ensemble.bounds)[5:], TRUTH), "sampling": {"chains": 1}}
     pinned, pinned_seconds = calibrate(pmc.Emulator(idata), observations, **known)
     sizes = [
