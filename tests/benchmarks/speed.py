@@ -141,7 +141,12 @@ def accuracy():
     for n_runs in (128, 37):
         ensemble = problem.ensemble.take(slice(n_runs))
         sampled = pmc.Emulator(pmc.sample(pmc.emulator_model(ensemble), random_seed=1, progressbar=False))
-        for label, emulator in (("sampled", sampled), ("at the mode", pmc.Emulator.fit(ensemble))):
+        emulators = {
+            "sampled": sampled,
+            "at the mode": pmc.Emulator.fit(ensemble),
+            "with as few components as SEPIA's default": pmc.Emulator.fit(ensemble, n_components=2),
+        }
+        for label, emulator in emulators.items():
             predicted = emulator.predict(problem.holdout.design)
             errors = predicted["mean"].values - problem.holdout.outputs
             error, coverage = (
