@@ -68,7 +68,7 @@ install() {
 reinstall() {
     rm -rf "$work/$1"/lib/python*/site-packages/pymc_calib*
     install "$1" "$2"
-    touch -c -r "$work/calibrate.py" "$work/$1"/lib/python*/site-packages/pymc_calib/gp/loops.py
+    touch -c -r "$work/calibrate.py" "$work/$1"/lib/python*/site-packages/pymc_calib/gp/*.py
 }
 
 # The arguments are the command that starts Python.

@@ -9,8 +9,9 @@ import numpy as np
 from scipy.linalg.blas import dsyr, dtrmm, dtrsm, dtrsv
 from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
 
+from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns
 from pymc_calib.gp.kernel import Kernel
-from pymc_calib.gp.small_matrices import LARGEST_BLOCK, condition_each, factor_and_whiten, whiten_columns
+from pymc_calib.gp.small_matrices import condition_each
 
 # A row of hyperparameters is beta for each input, then 1/λ_w, 1/λ_s and 1/λ_η.
 VARIANCE, NUGGET, RESIDUAL = -3, -2, -1
@@ -22,7 +23,7 @@ JITTER = 1e-12
 _NUMBERS_PER_CHUNK = 49_152
 _FEWEST_POINTS_PER_CHUNK = 128
 _MOST_POINTS_IN_A_SMALL_SET = 8
-_FEWEST_POINTS_TO_VECTORISE = 16
+_FEWEST_POINTS_TO_VECTORISE = 12
 
 
 def nugget_of(hyper: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""The compiled inner loops of the Gaussian processes.
+"""The compiled inner loops of the kernels.
 
 They share one file because Numba's disk cache does not notice a change to a function in another.
 Points are rows of ``points``; the runs come transposed, as ``columns``, so that loops over them vectorise.
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
+
+from pymc_calib.gp.lanes import LANES, load, store
 
 SQUARED_EXPONENTIAL, MATERN_32, MATERN_52 = range(3)
 
@@ -23,7 +25,6 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(13))
 _ROUNDER = 1.5 * 2**52 + 1023
 # Far below rounding, yet large enough that a factorisation meets no slow subnormal numbers.
 _LARGEST_DECAY = 60.0
-_NUMBERS_TOGETHER = 2048
 
 
 @intrinsic
@@ -121,6 +122,34 @@ def _differentiate(family: int, values: np.ndarray, slopes: np.ndarray) -> None:
 
 
 @_compiled
+def _fill_strips(
+    family: int,
+    beta: np.ndarray,
+    variance: float,
+    points: np.ndarray,
+    columns: np.ndarray,
+    upper: bool,
+    out: np.ndarray,
+) -> None:
+    """Fill a few columns at a time. Going by rows would leave many entries to the scalar ends of short loops."""
+    n_runs = out.shape[1]
+    strip = np.empty((len(points), LANES))
+    for wanted in range(0, n_runs, LANES):
+        start = min(wanted, n_runs - LANES)
+        n_rows = start + LANES if upper else len(points)
+        for row in range(n_rows):
+            gap = load(columns, 0, start) - points[row, 0]
+            distance = gap * beta[0] * gap
+            for feature in range(1, len(beta)):
+                gap = load(columns, feature, start) - points[row, feature]
+                distance = distance + gap * beta[feature] * gap
+            store(strip, row, 0, distance)
+        _correlate(family, strip[:n_rows].reshape(-1), variance)
+        for row in range(n_rows):
+            store(out, row, start, load(strip, row, 0))
+
+
+@_compiled
 def fill_covariance(
     family: int,
     linear: float,
@@ -131,14 +160,13 @@ def fill_covariance(
     upper: bool,
     out: np.ndarray,
 ) -> None:
-    """Fill ``out`` (points, runs), or only its ``upper`` triangle."""
-    # Short rows would leave most entries to the scalar ends of loops, so several are correlated as one.
-    n_together = 1 if upper else max(_NUMBERS_TOGETHER // max(out.shape[1], 1), 1)
-    for first in range(0, len(points), n_together):
-        start, last = first if upper else 0, min(first + n_together, len(points))
-        for row in range(first, last):
-            _distances(points[row], columns, start, beta, out[row][start:])
-        _correlate(family, out[first:last].reshape(-1)[start:], variance)
+    """Fill ``out`` (points, runs). With ``upper``, entries below the diagonal may be left out."""
+    if min(out.shape) >= LANES:
+        _fill_strips(family, beta, variance, points, columns, upper, out)
+    else:
+        for row in range(len(points)):
+            _distances(points[row], columns, 0, beta, out[row])
+        _correlate(family, out.reshape(-1), variance)
     if linear > 0:
         for row in range(len(points)):
             start = row if upper else 0

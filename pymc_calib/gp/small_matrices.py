@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 # Above these sizes, LAPACK is faster.
-LARGEST_CHOLESKY, LARGEST_BLOCK, LARGEST_QR = 40, 100, 24
+LARGEST_CHOLESKY, LARGEST_QR = 40, 24
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
 
@@ -125,73 +125,6 @@ def _overlaps(first: np.ndarray, second: np.ndarray, start: int, out: np.ndarray
     for row in range(start, len(first)):
         for item in range(len(out)):
             out[item] += first[row, item] * second[row, item]
-
-
-@_compiled
-def factor_and_whiten(
-    matrix: np.ndarray, diagonal: np.ndarray, values: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """Add ``diagonal`` to the upper triangle and replace it by its Cholesky factor.
-
-    Return the whitened ``values`` and their log density without its constant, which is NaN if there is no factor.
-    """
-    whitened, logp = values.copy(), 0.0
-    for pivot in range(len(matrix)):
-        row, in_fours = matrix[pivot][pivot:], pivot - pivot % 4
-        row[0] += diagonal[pivot]
-        for earlier in range(0, in_fours, 4):
-            _take_four(row, matrix, earlier, pivot, matrix, pivot)
-        for earlier in range(in_fours, pivot):
-            _take_one(row, matrix[earlier][pivot:], matrix[earlier, pivot])
-        scale, rest = 1 / math.sqrt(row[0]) if row[0] > 0 else math.nan, whitened[pivot:]
-        own = rest[0] * scale
-        for at in range(len(row)):
-            row[at] *= scale
-            rest[at] -= own * row[at]
-        rest[0] = own
-        logp += math.log(scale) - own * own / 2
-    return whitened, logp
-
-
-@_compiled
-def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Solve with the transpose of a factor from :func:`factor_and_whiten`. Return a row for each of ``columns``."""
-    out = np.empty(columns.shape[::-1])
-    for pivot in range(len(upper)):
-        row, in_fours = columns[pivot], pivot - pivot % 4
-        for earlier in range(0, in_fours, 4):
-            _take_four(row, columns, earlier, 0, upper, pivot)
-        for earlier in range(in_fours, pivot):
-            _take_one(row, columns[earlier], upper[earlier, pivot])
-        scale = 1 / upper[pivot, pivot]
-        for at in range(len(row)):
-            row[at] *= scale
-        for at in range(len(row)):
-            out[at, pivot] = row[at]
-    return out
-
-
-@njit(inline="always")
-def _take_four(
-    row: np.ndarray, rows: np.ndarray, first: int, start: int, upper: np.ndarray, pivot: int
-) -> None:
-    """Subtract multiples of four rows in one pass, as loads and stores would otherwise take most of the time."""
-    a, b, c, d = (
-        rows[first][start:],
-        rows[first + 1][start:],
-        rows[first + 2][start:],
-        rows[first + 3][start:],
-    )
-    by_a, by_b = upper[first, pivot], upper[first + 1, pivot]
-    by_c, by_d = upper[first + 2, pivot], upper[first + 3, pivot]
-    for at in range(len(row)):
-        row[at] -= by_a * a[at] + by_b * b[at] + by_c * c[at] + by_d * d[at]
-
-
-@njit(inline="always")
-def _take_one(row: np.ndarray, other: np.ndarray, multiple: float) -> None:
-    for at in range(len(row)):
-        row[at] -= multiple * other[at]
 
 
 @_compiled
