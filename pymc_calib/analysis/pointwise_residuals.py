@@ -7,18 +7,15 @@ is then subtracted from those rows' precision, so it stays accurate however smal
 """
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
-from pymc_calib.analysis.latents import blocks_by_draw
+from pymc_calib.analysis.latents import moments_by_chunk
 from pymc_calib.gp.projection import Measurements
 from pymc_calib.gp.small_matrices import bordered_covariance
 from pymc_calib.models.fit import Fit
-
-_NUMBERS_PER_CHUNK = 2_000_000
 
 
 class Residuals(NamedTuple):
@@ -43,7 +40,9 @@ def residuals_by_chunk(fit: Fit) -> Iterator[Residuals]:
     unit_of = data.experiment // projection.width
     units = [_Unit(data, np.flatnonzero(unit_of == unit), projection.width) for unit in np.unique(unit_of)]
     size = projection.numbers_per_set + sum(unit.numbers_per_draw for unit in units)
-    for mean, covariance, multipliers in _moments(fit, max(1, _NUMBERS_PER_CHUNK // size)):
+    for mean, covariance, multipliers in moments_by_chunk(
+        fit, fit.calibration.aligned.unit_controls[:0], size
+    ):
         parts = [unit.reduce(multipliers) for unit in units]
         first = np.repeat(np.arange(len(units)) * projection.width, [unit.n_kept for unit in units])
         matrix = np.concatenate([part.matrix for part in parts], axis=1)
@@ -56,23 +55,6 @@ def residuals_by_chunk(fit: Fit) -> Iterator[Residuals]:
             own = slice(start, start := start + unit.n_kept)
             out[..., unit.entries] = unit.spread(part, solved[:, own], root[:, :, own], multipliers)
         yield Residuals._make([*out, covariance.diagonal(axis1=2, axis2=3).transpose(1, 2, 0)])
-
-
-def _moments(fit: Fit, count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield the latents' mean and covariance given the runs, and the multipliers, ``count`` draws at a time."""
-    total, likelihood, by_draw = fit.shape[0] * fit.shape[1], fit.likelihood, blocks_by_draw(fit)
-    for start in range(0, total, count):
-        draws = np.unravel_index(np.arange(start, min(start + count, total)), fit.shape)
-        points, bias = fit.emulation.kernel.features(fit.unit_points[draws]), fit.discrepancy[draws]
-        if fit.has_one_hyper:
-            mean, covariance = likelihood.latent_moments(likelihood.fixed_blocks, points, bias)
-        else:
-            each = [
-                likelihood.latent_moments(blocks, points[at : at + 1], bias[at : at + 1])
-                for at, (_, blocks) in enumerate(islice(by_draw, count))
-            ]
-            mean, covariance = (np.concatenate(part, axis=1) for part in zip(*each, strict=True))
-        yield mean, covariance, fit.multipliers[draws]
 
 
 class _Reduced(NamedTuple):

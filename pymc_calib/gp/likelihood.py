@@ -1,6 +1,7 @@
 """The joint density of runs and observations, as p(runs) p(observations | runs)."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +40,10 @@ class Runs:
     def blocks(self, hyper: np.ndarray) -> list[AnyBlock]:
         return [self.block(component, row) for component, row in enumerate(hyper)]
 
+    def blocks_by_set(self, hyper: np.ndarray) -> list["BlockBySet"]:
+        """Return what predicts each set of points under its own ``hyper`` (sets, components, inputs + 3)."""
+        return [BlockBySet(self, component, hyper[:, component]) for component in range(hyper.shape[1])]
+
     def residual_term(self, variance: float) -> tuple[float, float]:
         """Return the log density of what the basis leaves out, and its slope in 1/λ_η."""
         if not self.residual_count:
@@ -46,6 +51,25 @@ class Runs:
         misfit = self.residual_sum_of_squares / variance
         value = -(self.residual_count * math.log(2 * math.pi * variance) + misfit) / 2
         return value, (misfit - self.residual_count) / (2 * variance)
+
+
+class BlockBySet(NamedTuple):
+    """One component, with a row of hyperparameters for each set. It holds one factor at a time."""
+
+    runs: Runs
+    component: int
+    hyper: np.ndarray
+
+    def conditional(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As :meth:`Block.conditional`. Sets with the same hyperparameters share their factor."""
+        mean, covariance = np.empty(points.shape[:2]), np.empty((*points.shape[:2], points.shape[1]))
+        members = defaultdict(list)
+        for item, row in enumerate(self.hyper):
+            members[row.tobytes()].append(item)
+        for own in map(np.array, members.values()):
+            block = self.runs.block(self.component, self.hyper[own[0]])
+            mean[own], covariance[own] = block.conditional(points[own])
+        return mean, covariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +141,7 @@ class Likelihood:
 
     def latent_moments(
         self,
-        blocks: Sequence[AnyBlock],
+        blocks: Sequence[AnyBlock | BlockBySet],
         points: np.ndarray,
         discrepancy: np.ndarray,
         controls: np.ndarray | None = None,

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_calib as pmc
-from pymc_calib.analysis import pointwise_residuals
+from pymc_calib.analysis import latents, pointwise_residuals
 from pymc_calib.models.fit import read_fit
 from tests.analysis.results import result_at, result_of_case
 from tests.problems import CASES, make_case
@@ -69,7 +69,7 @@ def test_stays_accurate_when_the_errors_are_tiny():
 def test_does_not_depend_on_the_chunks(monkeypatch):
     idata, _ = result_of_case(make_case(**CASES["discrepancy"]), 5)
     whole = densities(idata)
-    monkeypatch.setattr(pointwise_residuals, "_NUMBERS_PER_CHUNK", 1)
+    monkeypatch.setattr(latents, "_NUMBERS_PER_CHUNK", 1)
     xr.testing.assert_allclose(densities(idata), whole)
 
 
