@@ -57,9 +57,9 @@ def growth():
         row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}")
 
 
-def _large_ensemble():
+def _large_ensemble(experiments):
     roughness = 2.0
-    ensemble, observations = problem(20_000, 30, 20, 8, 1, roughness)
+    ensemble, observations = problem(20_000, 30, 20 * experiments, 8, experiments, roughness)
     idata, seconds = calibrate(ensemble, observations, n_components=5)
     points = np.random.default_rng(2).random((1000, 8))
     truth = simulate(points, np.linspace(0, 1, 30), roughness)
@@ -68,24 +68,22 @@ def _large_ensemble():
         np.std(each.predict(points)["mean"].values - truth) / ensemble.scale[0]
         for each in (pmc.Emulator(idata), exact)
     ]
-    # Five components cannot pin eight inputs. With three of them known, the posterior is still a long, thin ridge.
-    known = {"parameters": dict.fromkeys(list(ensemble.bounds)[5:], TRUTH), "sampling": {"chains": 1}}
-    pinned, pinned_seconds = calibrate(pmc.Emulator(idata), observations, **known)
-    sizes = [
-        smallest_ess(own.posterior[name] for name in ensemble.bounds if name in own.posterior)
-        for own in (idata, pinned)
-    ]
-    return (seconds, pinned_seconds), sizes, errors
+    parameters = [idata.posterior[name] for name in ensemble.bounds if name in idata.posterior]
+    worst_gap = max(abs(float((draws.mean() - TRUTH) / draws.std())) for draws in parameters)
+    return seconds, smallest_ess(parameters), worst_gap, errors
 
 
 def large_ensemble():
-    (seconds, sizes, errors), peak = in_new_process(_large_ensemble)
-    header("20,000 runs, 8 inputs, 5 components, four chains", "Measured", "Target")
-    row("CPU time", f"{seconds[0]:.0f} s, for an effective size of {sizes[0]:.0f}", "600 s")
-    row("One more chain, with three inputs known", f"{seconds[1]:.0f} s, for {sizes[1]:.0f}", "")
-    row("Peak memory", f"{peak:.2f} GB", "4 GB")
-    row(
-        "Held-out error, of the runs' spread",
-        f"{errors[0]:.1%}",
-        f"under the exact GP's on 2,000 runs: {errors[1]:.1%}",
+    """Three experiments identify the inputs. The five components of one leave them on a thin, branching ridge."""
+    header(
+        "20,000 runs, 8 inputs, 5 components, four chains",
+        "CPU s (target 600)",
+        "Peak GB (target 4)",
+        "Least effective size",
+        "Farthest mean from the truth",
+        "Held-out error; the exact GP's on 2,000 runs",
     )
+    for label, experiments in {"Three experiments": 3, "One experiment": 1}.items():
+        (seconds, size, gap, errors), peak = in_new_process(_large_ensemble, experiments)
+        shares = "; ".join(f"{error:.1%}" for error in errors)
+        row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}", f"{gap:.1f} sd", shares)
