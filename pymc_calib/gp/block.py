@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg.blas import dsyr, dtrmm, dtrsm, dtrsv
 from scipy.linalg.lapack import dpotrf, dpotri, dtrtri
 
-from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns
+from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns, whitened_products
 from pymc_calib.gp.kernel import Kernel
 from pymc_calib.gp.small_matrices import condition_each
 
@@ -94,8 +94,10 @@ class Block:
 
     def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and variance at each of ``points`` (n, features)."""
+        if self._suits_tiles(points):
+            mean, explained = self._moments_by_tiles(points)
         # Multiplying by the inverse is faster than solving, once there are enough points to pay for it.
-        if len(points) > 2 * len(self._whitened):
+        elif len(points) > 2 * len(self._whitened):
             mean, explained = self._moments_by_inverse(points)
         else:
             cross = self._whitened_cross(points)
@@ -103,11 +105,18 @@ class Block:
         variance = self._kernel.diagonal(self.hyper[VARIANCE], points) - explained
         return mean, variance.clip(min=0) + nugget_of(self.hyper)
 
-    def _moments_by_inverse(self, points: np.ndarray) -> np.ndarray:
+    def _suits_tiles(self, points: np.ndarray) -> bool:
+        return len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE
+
+    def _moments_by_tiles(self, points: np.ndarray) -> np.ndarray:
         """Return the mean at each point, and the variance that the runs explain."""
+        crosses = (self._cross_by_run(points[chunk]) for chunk in _chunks(len(points), len(self._whitened)))
+        return np.hstack([whitened_products(self._factor.T, cross, self._whitened) for cross in crosses])
+
+    def _moments_by_inverse(self, points: np.ndarray) -> np.ndarray:
         inverse, out = np.asfortranarray(dtrtri(self._factor, lower=1)[0].T), np.empty((2, len(points)))
         for chunk in _chunks(len(points), len(inverse)):
-            cross = self._kernel.between(*self._shape, self.component.points, points[chunk].T.copy())
+            cross = self._cross_by_run(points[chunk])
             out[0, chunk] = self.coefficients @ cross
             whitened = dtrmm(1.0, inverse, cross.T, side=1, overwrite_b=1).T
             out[1, chunk] = np.einsum("rp,rp->p", whitened, whitened)
@@ -165,10 +174,12 @@ class Block:
     def _cross(self, points: np.ndarray) -> np.ndarray:
         return self._kernel.between(*self._shape, points, self.component.columns)
 
+    def _cross_by_run(self, points: np.ndarray) -> np.ndarray:
+        return self._kernel.between(*self._shape, self.component.points, points.T.copy())
+
     def _whitened_cross(self, points: np.ndarray) -> np.ndarray:
-        if len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE:
-            cross = self._kernel.between(*self._shape, self.component.points, points.T.copy())
-            return whiten_columns(self._factor.T, cross)
+        if self._suits_tiles(points):
+            return whiten_columns(self._factor.T, self._cross_by_run(points))
         return _solve(self._factor, self._cross(points))
 
     def _twice_own_adjoint(self) -> np.ndarray:

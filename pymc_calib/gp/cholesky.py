@@ -1,11 +1,12 @@
 """Cholesky factors of a few hundred rows, where LAPACK spends most of its time on packing and narrow panels."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
 
-from pymc_calib.gp.lanes import LANES, load, store
+from pymc_calib.gp.lanes import LANES, NUMBERS_PER_CACHE_LINE, empty_strip, load, store
 
 # Above this, LAPACK is as fast.
 LARGEST_BLOCK = 320
@@ -13,17 +14,23 @@ LARGEST_BLOCK = 320
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
-@_compiled
-def _take_earlier_rows(rows: np.ndarray, upper: np.ndarray, pivot: int, start: int) -> None:
-    """From the four rows at ``pivot``, take the multiples of all the rows above that ``upper`` gives."""
+@njit(inline="always")
+def _reduced_tile(rows: np.ndarray, upper: np.ndarray, pivot: int, column: int) -> tuple[Any, ...]:
+    """Return lanes of the four rows at ``pivot``, less the multiples of all the rows above that ``upper`` gives."""
     multiples = upper[:, pivot:]
+    a, b = load(rows, pivot, column), load(rows, pivot + 1, column)
+    c, d = load(rows, pivot + 2, column), load(rows, pivot + 3, column)
+    for earlier in range(pivot):
+        other = load(rows, earlier, column)
+        a, b = a - other * multiples[earlier, 0], b - other * multiples[earlier, 1]
+        c, d = c - other * multiples[earlier, 2], d - other * multiples[earlier, 3]
+    return a, b, c, d
+
+
+@_compiled
+def _take_earlier_rows(rows: np.ndarray, pivot: int, start: int) -> None:
     for column in range(start, rows.shape[1], LANES):
-        a, b = load(rows, pivot, column), load(rows, pivot + 1, column)
-        c, d = load(rows, pivot + 2, column), load(rows, pivot + 3, column)
-        for earlier in range(pivot):
-            other = load(rows, earlier, column)
-            a, b = a - other * multiples[earlier, 0], b - other * multiples[earlier, 1]
-            c, d = c - other * multiples[earlier, 2], d - other * multiples[earlier, 3]
+        a, b, c, d = _reduced_tile(rows, rows, pivot, column)
         store(rows, pivot, column, a)
         store(rows, pivot + 1, column, b)
         store(rows, pivot + 2, column, c)
@@ -58,7 +65,7 @@ def factor_and_whiten(
         if row < n_odd:
             first, start = 0, n_odd
         elif row == first:
-            _take_earlier_rows(matrix, matrix, row, start)
+            _take_earlier_rows(matrix, row, start)
         square = matrix[row, row]
         for earlier in range(first, row):
             square -= matrix[earlier, row] * matrix[earlier, row]
@@ -77,22 +84,61 @@ def factor_and_whiten(
     return whitened, logp
 
 
+@njit(inline="always")
+def _whiten_strip(upper: np.ndarray, columns: np.ndarray, start: int, strip: np.ndarray) -> int:
+    """Solve for as many columns from ``start`` as there are lanes, into ``strip``. Return how many there were."""
+    size, width = len(upper), min(LANES, columns.shape[1] - start)
+    for row in range(size):
+        if width == LANES:
+            store(strip, row, 0, load(columns, row, start))
+        else:
+            for lane in range(LANES):
+                strip[row, lane] = columns[row, start + lane] if lane < width else 0.0
+    for row in range(size % 4):
+        _finish_row(strip, upper, 0, row, 0, 1 / upper[row, row])
+    for row in range(size % 4, size, 4):
+        a, b, c, d = _reduced_tile(strip, upper, row, 0)
+        corner = upper[row:, row:]
+        a = a * (1 / corner[0, 0])
+        b = (b - a * corner[0, 1]) * (1 / corner[1, 1])
+        c = (c - a * corner[0, 2] - b * corner[1, 2]) * (1 / corner[2, 2])
+        d = (d - a * corner[0, 3] - b * corner[1, 3] - c * corner[2, 3]) * (1 / corner[3, 3])
+        store(strip, row, 0, a)
+        store(strip, row + 1, 0, b)
+        store(strip, row + 2, 0, c)
+        store(strip, row + 3, 0, d)
+    return width
+
+
 @_compiled
 def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Solve with the transpose of a factor from :func:`factor_and_whiten`. Return a row for each of ``columns``."""
     size, count = columns.shape
-    out, strip, n_odd = np.empty((count, size)), np.zeros((size, LANES)), size % 4
+    out, strip = np.empty((count, size)), empty_strip(size)
     for start in range(0, count, LANES):
-        width = min(LANES, count - start)
-        for row in range(size):
-            for lane in range(LANES):
-                strip[row, lane] = columns[row, start + lane] if lane < width else 0.0
-        for row in range(size):
-            first = max(row - (row - n_odd) % 4, 0)
-            if row == first and row >= n_odd:
-                _take_earlier_rows(strip, upper, row, 0)
-            _finish_row(strip, upper, first, row, 0, 1 / upper[row, row])
-        for lane in range(width):
+        for lane in range(_whiten_strip(upper, columns, start, strip)):
             for row in range(size):
                 out[start + lane, row] = strip[row, lane]
     return out
+
+
+@_compiled
+def whitened_products(upper: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the products of each of :func:`whiten_columns`' rows with ``values``, and with itself."""
+    size, count = columns.shape
+    out, strip = np.zeros((2, count + LANES)), empty_strip(size)
+    # With an odd number of cache lines in a row, the entries of a column do not evict each other.
+    padded = np.empty((size, (-(-size // NUMBERS_PER_CACHE_LINE) | 1) * NUMBERS_PER_CACHE_LINE))
+    for row in range(size):
+        source, target = upper[row][row:], padded[row][row:]
+        for at in range(len(source)):
+            target[at] = source[at]
+    for start in range(0, count, LANES):
+        _whiten_strip(padded, columns, start, strip)
+        product, square = load(out, 0, start), load(out, 1, start)
+        for row in range(size):
+            own = load(strip, row, 0)
+            product, square = product + own * values[row], square + own * own
+        store(out, 0, start, product)
+        store(out, 1, start, square)
+    return out[:, :count]

@@ -7,12 +7,15 @@ Nothing checks their bounds.
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
-from numba import types
+from numba import njit, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # Two of the widest registers. Four such sums keep the processor busy, and leave it registers to spare.
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+
+NUMBERS_PER_CACHE_LINE = 8
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _PLACE = types.float64[:, ::1], types.intp, types.intp
@@ -54,6 +57,14 @@ def store(context: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
         builder.store(arguments[3], _address(context, builder, *arguments[:3]), align=8)
 
     return types.void(*_PLACE, _lanes), generate
+
+
+@njit(inline="always")
+def empty_strip(n_rows: int) -> np.ndarray:
+    """Return a matrix ``LANES`` wide that starts on a cache line, so that no register's load spans two."""
+    space = np.empty(n_rows * LANES + NUMBERS_PER_CACHE_LINE)
+    start = -(np.intp(space.ctypes.data) // space.itemsize) % NUMBERS_PER_CACHE_LINE
+    return space[start : start + n_rows * LANES].reshape(n_rows, LANES)
 
 
 def _define(operation: Any, instruction: str) -> None:

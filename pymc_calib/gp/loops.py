@@ -11,7 +11,7 @@ import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
 
-from pymc_calib.gp.lanes import LANES, load, store
+from pymc_calib.gp.lanes import LANES, empty_strip, load, store
 
 SQUARED_EXPONENTIAL, MATERN_32, MATERN_52 = range(3)
 
@@ -133,7 +133,7 @@ def _fill_strips(
 ) -> None:
     """Fill a few columns at a time. Going by rows would leave many entries to the scalar ends of short loops."""
     n_runs = out.shape[1]
-    strip = np.empty((len(points), LANES))
+    strip = empty_strip(len(points))
     for wanted in range(0, n_runs, LANES):
         start = min(wanted, n_runs - LANES)
         n_rows = start + LANES if upper else len(points)

@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 from pymc_calib.gp.block import LOG_ROOT_TWO_PI, Block, Component
-from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns
+from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns, whitened_products
 from pymc_calib.gp.kernel import Kernel
 
 
@@ -24,6 +24,8 @@ def test_factors_and_solves_whatever_lies_below_the_diagonal(size):
     solved = linalg.solve_triangular(lower, columns, lower=True)
     np.testing.assert_allclose(whitened, solved[:, 0], atol=1e-10)
     np.testing.assert_allclose(whiten_columns(upper, columns), solved.T, atol=1e-10)
+    products = whitened @ solved, np.vecdot(solved.T, solved.T)
+    np.testing.assert_allclose(whitened_products(upper, columns, whitened), products, atol=1e-9)
 
 
 @pytest.mark.parametrize("row", [0, 5, 22, 36])
