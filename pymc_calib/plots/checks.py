@@ -34,6 +34,8 @@ def variance_split(result: CalibrationCheck, *, figure: FigureBase | None = None
     ------
     TypeError
         If ``result`` is not what :func:`~pymc_calib.check` returns.
+    ValueError
+        If it is not the check of a calibration.
 
     Examples
     --------
@@ -52,6 +54,10 @@ def variance_split(result: CalibrationCheck, *, figure: FigureBase | None = None
         raise TypeError(
             "plots.variance_split takes the report that check returns, as in plots.variance_split(pmc.check(idata)), "
             f"not {type(result).__name__}."
+        )
+    if not result.variance_share.size:
+        raise ValueError(
+            "plots.variance_split needs the check of a calibration_model, and this is another model's."
         )
     axes = grid(figure, 1, 2, (3.8, 3.6))
     (overall, ax), variance = axes[0], result.observations["variance"].to_numpy()

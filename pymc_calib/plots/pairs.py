@@ -9,15 +9,15 @@ from scipy.ndimage import gaussian_filter
 from pymc_calib.plots.canvas import grid
 from pymc_calib.plots.scales import Scale
 
-_MOST_SIDES = 20
+MOST_SIDES = 20
 
 
 def triangle(figure: FigureBase | None, scales: Sequence[Scale], option: str) -> np.ndarray:
     """Return the labelled axes. ``option`` is how the user asks for fewer."""
     count = len(scales)
-    if count > _MOST_SIDES:
+    if count > MOST_SIDES:
         raise ValueError(
-            f"{count} quantities are too many to draw in pairs. Choose up to {_MOST_SIDES} with {option}=."
+            f"{count} quantities are too many to draw in pairs. Choose up to {MOST_SIDES} with {option}=."
         )
     side = float(np.clip(7 / count, 1.35, 2.6))
     axes = grid(figure, count, count, (side, side))

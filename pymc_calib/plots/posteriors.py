@@ -1,4 +1,4 @@
-"""The corner plot of the calibrated parameters."""
+"""The corner plot of a model's parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,11 +13,19 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy.interpolate import interpn
 
+from pymc_calib.analysis.kinds import entries_of, kind_of, parameter_names, posterior_of
 from pymc_calib.data.aliases import Values
 from pymc_calib.data.pairing import in_order
 from pymc_calib.models.fit import Fit
 from pymc_calib.plots.canvas import ACCENT, MAIN, evenly, legend
-from pymc_calib.plots.pairs import below_diagonal, bin_edges, legend_place, smoothed_density, triangle
+from pymc_calib.plots.pairs import (
+    MOST_SIDES,
+    below_diagonal,
+    bin_edges,
+    legend_place,
+    smoothed_density,
+    triangle,
+)
 from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import Names, calibration_of, chosen
 
@@ -25,6 +33,8 @@ _MASSES = (0.9, 0.5)
 _BINS = {1: 120, 2: 70}
 _FEWEST_PRIOR_DRAWS = 20
 _MOST_DOTS = 1500
+_MOST_BARS = 12  # Whole numbers over a wider range are drawn as a density.
+_LONG_TAIL = 20  # Positive draws that reach so many times their median get a logarithmic axis.
 _PRIOR: dict[str, Any] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
 _TRUTH: dict[str, Any] = {"color": ACCENT, "linewidth": 1.2}
 
@@ -56,11 +66,12 @@ def corner(
     Parameters
     ----------
     idata
-        The result of a calibration model.
+        The result of a calibration model, or of any PyMC model. A result of the latter holds no priors, so none is
+        drawn, and each axis covers the draws.
     truth
-        Values to mark, by input name, for any of the parameters.
+        Values to mark, by name, for any of the parameters.
     parameters
-        Which to draw; by default all.
+        Which to draw; by default all. For a model of your own, any variables, or entries such as "theta[0]".
     name, figure
         As in :func:`design`.
 
@@ -73,7 +84,7 @@ def corner(
     TypeError
         If ``idata`` is not the DataTree that sampling returns.
     ValueError
-        If it is not that of a calibration, or a parameter is unknown.
+        If it is that of an emulator, or a parameter is unknown.
 
     Examples
     --------
@@ -88,7 +99,12 @@ def corner(
     >>> pmc.plots.corner(idata, truth={"a": 0.4, "b": 0.5}).shape
     (2, 2)
     """
-    marginals = _marginals(calibration_of(idata, name, "corner"), parameters, truth)
+    if truth is not None and not hasattr(truth, "items"):
+        raise TypeError(f"truth must be a dict from input names to values, not {type(truth).__name__}.")
+    if kind_of(idata, name) == "calibration":
+        marginals = _marginals(calibration_of(idata, name, "corner"), parameters, truth)
+    else:
+        marginals = _marginals_of_any(posterior_of(idata), parameters, truth)
     axes = triangle(figure, [_with_truth(own) for own in marginals], "parameters")
     for at, marginal in enumerate(marginals):
         (_bars if len(marginal.shown.ticks) else _density)(axes[at, at], marginal)
@@ -97,7 +113,9 @@ def corner(
             axes[at, at].axvline(marginal.truth, **_TRUTH)
     for row, column in below_diagonal(len(marginals)):
         _joint(axes[row, column], marginals[column], marginals[row])
-    entries = {"posterior": Patch(color=MAIN, alpha=0.5), "prior": Line2D([], [], **_PRIOR)}
+    entries: dict[str, Any] = {"posterior": Patch(color=MAIN, alpha=0.5)}
+    if any(own.prior is None or len(own.prior) for own in marginals):
+        entries["prior"] = Line2D([], [], **_PRIOR)
     if any(own.truth is not None for own in marginals):
         entries["true value"] = Line2D([], [], **_TRUTH)
     legend(axes, entries, loc=legend_place(axes))
@@ -121,9 +139,48 @@ def _marginals(fit: Fit, names: Names, truth: Mapping[str, Any] | None) -> list[
     return marginals
 
 
+def _marginals_of_any(
+    posterior: xr.Dataset, names: Names, truth: Mapping[str, Any] | None
+) -> list[_Marginal]:
+    names = (
+        parameter_names(posterior, MOST_SIDES)
+        if names is None
+        else [names]
+        if isinstance(names, str)
+        else names
+    )
+    if not (entries := entries_of(posterior, names)):
+        raise ValueError("No parameter is chosen, or none varies, so there is nothing to draw.")
+    true_values: dict[str, float] = {}
+    for name, value in () if truth is None else truth.items():
+        labels = list(entries_of(posterior, [name]))
+        if name in posterior and posterior[name].ndim == 3:
+            value = in_order(value, posterior[posterior[name].dims[2]].values.tolist(), f"truth[{name!r}]")
+        if np.size(value) not in (1, len(labels)):
+            raise ValueError(
+                f"truth has {np.size(value)} values for {name!r}, but the posterior has {len(labels)}."
+            )
+        true_values |= zip(labels, np.broadcast_to(np.ravel(value).astype(float), len(labels)), strict=True)
+    return [_covering(label, own.ravel(), true_values.get(label)) for label, own in entries.items()]
+
+
+def _covering(label: str, draws: np.ndarray, truth: float | None) -> _Marginal:
+    """Return a marginal with no prior, on an axis that suits its draws."""
+    if not np.isfinite(draws).all():
+        raise ValueError(f"Some draws of {label!r} are not finite. Choose others with parameters=.")
+    is_whole, draws = draws.dtype.kind in "biu", draws.astype(float)
+    first, last = (int(end(draws if truth is None else np.append(draws, truth))) for end in (np.min, np.max))
+    if is_whole and last - first < _MOST_BARS:
+        scale = Scale(label, ticks=range(first, last + 1))
+        return _Marginal(draws - first, np.empty(0), None if truth is None else truth - first, scale, scale)
+    least, most = np.quantile(draws, [0.001, 0.999])
+    is_log = least > 0 and most > _LONG_TAIL * np.median(draws) and (truth is None or truth > 0)
+    margin = 0.0 if most > least else abs(least) / 10 or 1.0
+    scale = Scale(label, is_log=bool(is_log), limits=(least - margin, most + margin))
+    return _Marginal(draws, np.empty(0), truth, scale, scale)
+
+
 def _true_values(fit: Fit, truth: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
-    if truth is not None and not hasattr(truth, "items"):
-        raise TypeError(f"truth must be a dict from input names to values, not {type(truth).__name__}.")
     values = {}
     for given, value in () if truth is None else truth.items():
         (name,) = chosen([given], list(fit.parameters), "parameter in truth")

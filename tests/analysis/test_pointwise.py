@@ -178,9 +178,9 @@ def test_refuses_what_is_not_a_calibration(analysis):
         (pmc.Emulator(idata), TypeError, "Expected the DataTree"),
         (idata["posterior"].to_dataset(), TypeError, "Expected the DataTree"),
         (
-            az.from_dict({"posterior": {"x": np.zeros((1, 4))}}),
+            az.from_dict({"posterior": {"calib_noise_precision": np.ones((1, 4))}}),
             ValueError,
-            "not the result of a calibration_model",
+            "lost its constant_data",
         ),
     ]:
         with pytest.raises(error, match=message):

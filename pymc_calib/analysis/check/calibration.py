@@ -8,16 +8,17 @@ import xarray as xr
 
 from pymc_calib.analysis.check.errors import check_errors, check_evidence
 from pymc_calib.analysis.check.held_out import check_held_out
+from pymc_calib.analysis.check.model import check_convergence, check_model
 from pymc_calib.analysis.check.parameters import check_parameters
 from pymc_calib.analysis.check.reach import check_grid, check_reach
 from pymc_calib.analysis.check.report import CalibrationCheck, Finding
 from pymc_calib.analysis.check.runs import check_runs
+from pymc_calib.analysis.kinds import kind_of
 from pymc_calib.analysis.latents import residuals_by_chunk
 from pymc_calib.analysis.pointwise import observation_coords, read_calibration
 from pymc_calib.data.observations import Observations
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.leave_one_out import Residuals
-from pymc_calib.sampling.convergence import convergence_findings
 
 _FEWEST_DRAWS, _MOST_DRAWS, _MOST_RESIDUALS = 50, 250, 5_000_000  # Only means over the draws are needed.
 _LARGE_SHARE = 1 / 3  # Removing it would then narrow the posterior by about a fifth.
@@ -36,7 +37,7 @@ def check(
     Parameters
     ----------
     idata
-        The result of a calibration model.
+        The result of a calibration model. Of any other PyMC model, only the convergence is checked.
     observations
         Measurements that the fit has not seen. Their coverage, errors and log score go in ``held_out``.
     name
@@ -53,7 +54,7 @@ def check(
     TypeError
         If ``idata`` is not the DataTree that sampling returns.
     ValueError
-        If it is not that of a calibration, or new observations have other controls or errors of an unknown size.
+        If it is that of an emulator, or new observations have other controls or errors of an unknown size.
 
     Examples
     --------
@@ -71,6 +72,19 @@ def check(
     >>> bool(report.observations["reachable"].all())
     True
     """
+    if kind_of(idata, name) == "model":
+        if observations is not None:
+            raise ValueError(
+                "Only a calibration_model can predict observations=. For a model of your own, use "
+                "pm.sample_posterior_predictive."
+            )
+        return check_model(idata)
+    return _check_calibration(idata, observations, name)
+
+
+def _check_calibration(
+    idata: xr.DataTree, observations: Observations | None, name: str | None
+) -> CalibrationCheck:
     fit = read_calibration(idata, name)
     count = np.clip(_MOST_RESIDUALS // len(fit.calibration.aligned.values), _FEWEST_DRAWS, _MOST_DRAWS)
     step = math.ceil(math.prod(fit.shape) / count)
@@ -97,9 +111,7 @@ def check(
     # A column of the index may be called "source", say.
     taken = {*sources, *table.data_vars}
     coords = {f"{key}_" if key in taken else key: own for key, own in observation_coords(fit).items()}
-    whole = idata.copy()
-    whole["posterior"] = xr.DataTree(fit.posterior)
-    findings = [Finding("convergence", message) for message in convergence_findings(whole)]
+    findings = check_convergence(idata)
     findings += of_held_out + of_reach + of_errors + of_evidence + of_parameters + _emulator_findings(share)
     findings += check_grid(fit, variances.sum(axis=0))
     findings += check_runs(fit)

@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 import xarray as xr
@@ -43,6 +43,9 @@ class Finding:
 class CalibrationCheck:
     """What :func:`check` found. Print it for a report.
 
+    For a model that was written by hand, ``parameters`` has the ``mean``, ``sd``, ``r_hat`` and effective sample size
+    ``ess``, and the other tables are empty.
+
     Attributes
     ----------
     findings : list of Finding
@@ -70,10 +73,10 @@ class CalibrationCheck:
 
     findings: list[Finding]
     parameters: xr.Dataset
-    noise: xr.Dataset
-    observations: xr.Dataset
-    variance_share: xr.DataArray
-    evidence: xr.Dataset
+    noise: xr.Dataset = field(default_factory=xr.Dataset)
+    observations: xr.Dataset = field(default_factory=xr.Dataset)
+    variance_share: xr.DataArray = field(default_factory=lambda: xr.DataArray([], dims="source"))
+    evidence: xr.Dataset = field(default_factory=xr.Dataset)
     held_out: xr.Dataset | None = None
 
     @property
@@ -106,19 +109,24 @@ class CalibrationCheck:
 
     def _title(self) -> str:
         count = sum(finding.is_warning for finding in self.findings)
-        return (
-            f"Check of a calibration to {counted(self.observations.sizes['output'], 'observation')}: "
-            f"{counted(count, 'warning') if count else 'no warnings'}"
-        )
+        return f"Check of {self._subject()}: {counted(count, 'warning') if count else 'no warnings'}"
+
+    def _subject(self) -> str:
+        if not self.observations:
+            return "a model's convergence"
+        return f"a calibration to {counted(self.observations.sizes['output'], 'observation')}"
 
     def _tables(self) -> list[pd.DataFrame]:
         tables = [
             own.to_dataframe().dropna(axis=1, how="all")
             for own in (self.parameters, self.noise, self.evidence)
+            if own
         ]
         return [table.rename_axis(index=None, columns=table.index.name) for table in tables if len(table)]
 
     def _summaries(self) -> list[str]:
+        if not self.variance_share.size:
+            return ["The fit to the observations is checked only for a calibration_model."]
         shares = (f"{source} {share:.0%}" for source, share in self.variance_share.to_series().items())
         lines = [f"Variance of the observations: {', '.join(shares)}"]
         if (new := self.held_out) is not None:
