@@ -26,7 +26,13 @@ def checked_model(model: pm.Model | None) -> pm.Model:
 
 
 def check_arguments(
-    *, draws: int, tune: int | None, chains: int, cores: int | None, executor: Executor | None
+    *,
+    draws: int,
+    tune: int | None,
+    chains: int,
+    cores: int | None,
+    max_calls: int | None,
+    executor: Executor | None,
 ) -> None:
     _check_count("draws", draws, least=1)
     _check_count("chains", chains, least=1)
@@ -34,6 +40,8 @@ def check_arguments(
         _check_count("tune", tune, least=0)
     if cores is not None:
         _check_count("cores", cores, least=1)
+    if max_calls is not None:
+        _check_count("max_calls", max_calls, least=1)
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
             f"`executor` must be a concurrent.futures executor, not {type(executor).__name__}. "

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import cloudpickle
@@ -10,10 +10,12 @@ import numpy as np
 from pymc.blocking import PointType, StatsType
 from pymc.step_methods.compound import BlockedStep, CompoundStep
 
+from pymc_calib.sampling.ceiling import MOST_SHARE_FOR_WARM_UP, Spending, no_draws_error
 from pymc_calib.sampling.probes import Prober
 from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.rows import Layout, layout_of, make_rows
 from pymc_calib.sampling.step_state import capture_state, restore_state
+from pymc_calib.simulators.meter import Meter, OutOfCallsError
 from pymc_calib.simulators.processes import sendable
 from pymc_calib.storage.records import Record
 
@@ -24,6 +26,9 @@ _SHARE_FOR_CAPTURE = 0.01
 # chain has grown this many times longer, which is a handful of times in a run.
 PROBE_SPACING = 8
 _DRAWS_PER_BATCH = 64  # Shares the interpreter's cost among draws, while few wait in memory.
+# An iteration that `max_calls` cuts off leaves no state. So each ends a segment once the calls that are left
+# would pay for fewer than so many of the dearest so far, or are fewer than this.
+_LAST_ITERATIONS, _LAST_CALLS = 3, 40
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class ChainState:
     point: PointType
     steps: list[Record]
     layout: Layout | None = None
+    calls: Spending = field(default_factory=Spending)
     next_probe: int = 0  # Not stored: it changes no draw.
 
 
@@ -90,7 +96,10 @@ def rows_by_chain(histories: list[ChainHistory], draws: int | None = None) -> di
 
 
 class ChainRunner:
-    """Advances any chain of one run from any state. Its steps hold one chain at a time."""
+    """Advances any chain of one run from any state. Its steps hold one chain at a time.
+
+    ``share`` is the most simulator calls that a chain may make.
+    """
 
     def __init__(
         self,
@@ -101,13 +110,14 @@ class ChainRunner:
         tune: int,
         draws: int,
         seed: int,
+        share: float,
     ) -> None:
         self.steps, self.prober = steps, prober
-        self.tune, self.draws = tune, draws
+        self.tune, self.draws, self.share = tune, draws, share
         self._recorder, self._seed = recorder, seed
         self._compound = CompoundStep(steps)
         self._held: tuple[int, int] | None = None
-        self._shortest_segment = 0.0
+        self._shortest_segment, self._last_calls = 0.0, _LAST_CALLS
 
     def first_state(self, chain: int, point: PointType, rng: np.random.Generator) -> ChainState:
         """Return the state in which a chain starts."""
@@ -117,7 +127,7 @@ class ChainRunner:
         return ChainState(chain, 0, point, [capture_state(step) for step in self.steps])
 
     def is_finished(self, state: ChainState) -> bool:
-        return state.iteration >= self.tune + self.draws
+        return state.iteration >= self.tune + self.draws or state.calls.exhausted >= self.share
 
     def holds(self, state: ChainState) -> bool:
         """Whether the steps, and so their caches, are already at ``state``."""
@@ -136,28 +146,51 @@ class ChainRunner:
         """Iterate for about ``seconds``. An error is returned, so that the draws before it are not lost."""
         draws, probes = _Draws(self._recorder, self.steps, state.layout), None
         try:
-            reached = self._iterate(state, time.monotonic() + max(seconds, self._shortest_segment), draws)
+            with Meter(state.calls.left_for_iterations(self.share)) as meter:
+                reached = self._iterate(state, max(seconds, self._shortest_segment), draws, meter)
+            if meter.has_refused:
+                return self._cut_off(state, draws, meter)
             if self.prober is not None and reached.iteration >= state.next_probe:
-                probes = self.prober.probe(reached.point)
-                reached = replace(reached, next_probe=PROBE_SPACING * reached.iteration)
+                with Meter(self.share - reached.calls.total) as meter:
+                    probes = self.prober.probe(reached.point)
+                calls = replace(reached.calls, others=reached.calls.others + meter.calls)
+                reached = replace(reached, calls=calls, next_probe=PROBE_SPACING * reached.iteration)
         except (Exception, KeyboardInterrupt) as error:
             self._held = None
             return Segment(state.chain, draws.rows(), error=error)
         return Segment(state.chain, draws.rows(), replace(reached, layout=draws.layout), probes=probes)
 
-    def _iterate(self, state: ChainState, deadline: float, draws: "_Draws") -> ChainState:
+    def _cut_off(self, state: ChainState, draws: "_Draws", meter: Meter) -> Segment:
+        """End a chain that has no calls left. It keeps its last whole state, from which more calls would go on."""
+        if (rows := draws.rows()) is None and state.iteration <= self.tune:
+            raise no_draws_error(self.share)
+        calls = replace(state.calls, others=state.calls.others + meter.calls, exhausted=self.share)
+        return Segment(state.chain, rows, replace(state, calls=calls))
+
+    def _iterate(self, state: ChainState, seconds: float, draws: "_Draws", meter: Meter) -> ChainState:
+        deadline = time.monotonic() + seconds
         self._take_up(state)
         point, iteration = _as_arrays(state.point), state.iteration
         while iteration < self.tune + self.draws:
+            before = meter.calls
+            if state.calls.iterations + before > MOST_SHARE_FOR_WARM_UP * self.share:
+                iteration = max(iteration, self.tune)
             if iteration == self.tune:
                 self._compound.stop_tuning()
             point, stats = self._step(point)
+            if meter.has_refused:
+                raise OutOfCallsError
             if iteration >= self.tune:
                 draws.add(point, stats, seed=[self._seed, state.chain, iteration])
             iteration += 1
-            if time.monotonic() >= deadline:
+            if iteration > self.tune + 1:  # The first may hold a search.
+                self._last_calls = max(self._last_calls, _LAST_ITERATIONS * (meter.calls - before))
+            if time.monotonic() >= deadline or meter.limit - meter.calls < self._last_calls:
                 break
-        state = replace(state, iteration=iteration, point=_as_arrays(point), steps=self._capture())
+        calls = replace(state.calls, iterations=state.calls.iterations + meter.calls)
+        state = replace(
+            state, iteration=iteration, point=_as_arrays(point), steps=self._capture(), calls=calls
+        )
         self._held = (state.chain, iteration)
         return state
 

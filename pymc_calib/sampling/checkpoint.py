@@ -13,11 +13,13 @@ from zipfile import BadZipFile
 import numpy as np
 import xarray as xr
 
+from pymc_calib.sampling.ceiling import Spending
 from pymc_calib.sampling.chain import ChainHistory, ChainState, rows_by_chain
 from pymc_calib.sampling.identity import differences_between, refuse_another_run
 from pymc_calib.sampling.probes import probe_from_version_1
 from pymc_calib.sampling.result import build_result, common_draws
 from pymc_calib.sampling.rows import row_dtype
+from pymc_calib.steps.memory import from_record, to_record
 from pymc_calib.storage.folders import check_folder, read_whole, stamp_folder, write_atomically
 from pymc_calib.storage.records import Record, pack, unpack
 
@@ -77,7 +79,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> xr.DataTree:
     ]
     rows = rows_by_chain(histories)
     description = _read_record(folder / _MODEL_FILE)
-    return build_result(description, common_draws(rows), {"tuning_steps": run["tune"]})
+    has_ended = all(history.state.calls.exhausted for history in histories)
+    return build_result(description, common_draws(rows, keep_chains=has_ended), {"tuning_steps": run["tune"]})
 
 
 def saved_run(folder: Path) -> Record | None:
@@ -106,6 +109,7 @@ class Checkpoint:
             )
         # For each chain, the iterations that are on disk and the checksum of their rows.
         self._saved = [(0, 0)] * identity["chains"]
+        self._exhausted = [0.0] * identity["chains"]
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def load(self, chain: int) -> ChainHistory | None:
@@ -113,6 +117,7 @@ class Checkpoint:
         history, checksum = _read_chain(self.folder, chain, self._tune)
         if history is not None:
             self._saved[chain] = history.state.iteration, checksum
+            self._exhausted[chain] = history.state.calls.exhausted
         return history
 
     def load_probes(self) -> list[Record]:
@@ -142,7 +147,8 @@ class Checkpoint:
     def _save_chain(self, history: ChainHistory) -> None:
         state = history.state
         iteration, checksum = self._saved[state.chain]
-        if state.iteration == iteration:
+        has_run_out = state.calls.exhausted > self._exhausted[state.chain]
+        if state.iteration == iteration and not (has_run_out and (self.folder / _PROBES_FILE).exists()):
             return
         if history.probes is not None:  # They come with a chain's first segment, so precede any new state.
             stamp_folder(self.folder, FORMAT)
@@ -160,10 +166,12 @@ class Checkpoint:
             "point": state.point,
             "steps": state.steps,
             "layout": state.layout,
+            "calls": to_record(state.calls),
             "checksum": checksum,
         }
         write_atomically(state_file, pack(record))
         self._saved[state.chain] = state.iteration, checksum
+        self._exhausted[state.chain] = state.calls.exhausted
 
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:
@@ -186,8 +194,9 @@ def _read_chain(folder: Path, chain: int, tune: int) -> tuple[ChainHistory | Non
     if not state_file.exists():
         return None, 0
     record = _read_record(state_file)
+    calls = from_record(Spending, record.get("calls", {}))
     state = ChainState(
-        record["chain"], record["iteration"], record["point"], record["steps"], record["layout"]
+        record["chain"], record["iteration"], record["point"], record["steps"], record["layout"], calls
     )
     checksum = record["checksum"]
     if state.layout is None:

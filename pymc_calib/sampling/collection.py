@@ -61,12 +61,13 @@ class Collector:
     def _add(self, segment: Segment, display: ProgressDisplay) -> None:
         history = self._histories[segment.chain]
         history.add(segment)
-        note = "tuning" if history.state.iteration < self._tune else ""
+        stage = "tuning" if history.state.iteration < self._tune else ""
         if segment.error is not None:
             segment.error.add_note(f"This stopped chain {segment.chain}.")
             self._note(segment.error)
-            note = "stopped"
-        display.update(segment.chain, history.state.iteration, note)
+            stage = "stopped"
+        calls = f"{history.state.calls.total:,} calls" * bool(history.state.calls.total)
+        display.update(segment.chain, history.state.iteration, f"{calls} {stage}".strip())
 
     def _interrupt(self) -> None:
         self.interrupted = True

@@ -37,10 +37,11 @@ def describe_model(model: pm.Model) -> Record:
     }
 
 
-def common_draws(rows_by_chain: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def common_draws(rows_by_chain: dict[int, np.ndarray], *, keep_chains: bool = False) -> dict[int, np.ndarray]:
     """Cut chains of unequal length to one length, leaving out the shortest if that keeps more draws."""
     lengths = [len(rows) for rows in rows_by_chain.values()]
-    length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths), default=0)
+    choices = sorted(lengths)[: 1 if keep_chains else None]
+    length = max(choices, key=lambda n: n * sum(other >= n for other in lengths), default=0)
     return {chain: rows[:length] for chain, rows in rows_by_chain.items() if len(rows) >= length}
 
 

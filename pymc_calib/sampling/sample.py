@@ -1,19 +1,20 @@
 """Sampling a model: the public entry to the chain loop."""
 
+import math
 import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.sampling.mcmc import get_default_tune_steps
-from pymc.step_methods.compound import BlockedStep, CompoundStep
+from pymc.step_methods.compound import BlockedStep
 
 from pymc_calib.data.options import checked_flag
 from pymc_calib.gp.blas import one_blas_thread
@@ -25,6 +26,7 @@ from pymc_calib.sampling.arguments import (
     default_cores,
     seed_from,
 )
+from pymc_calib.sampling.ceiling import plan_warm_up, share_of
 from pymc_calib.sampling.chain import ChainHistory, ChainRunner, rows_by_chain
 from pymc_calib.sampling.checkpoint import FORMAT, Checkpoint, saved_run
 from pymc_calib.sampling.collection import Collector
@@ -36,10 +38,13 @@ from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
 from pymc_calib.sampling.starts import StartValues, initvals_by_chain, starting_points
 from pymc_calib.sampling.workers import SegmentStream, run_in_process, run_in_workers
+from pymc_calib.simulators.meter import Meter
 from pymc_calib.simulators.processes import forks
 from pymc_calib.simulators.simulator import Simulator, simulators_behind
+from pymc_calib.steps.base import ChainStep
 from pymc_calib.steps.selection import Step, default_steps
 from pymc_calib.storage.folders import claim_folder
+from pymc_calib.storage.records import Record
 
 
 def sample(
@@ -49,6 +54,7 @@ def sample(
     tune: int | None = None,
     chains: int = 4,
     cores: int | None = None,
+    max_calls: int | None = None,
     step: Step | Sequence[Step] | None = None,
     initvals: StartValues | Sequence[StartValues | None] | None = None,
     random_seed: RandomSeed = None,
@@ -72,6 +78,9 @@ def sample(
         Most chains that run at once, each with one BLAS thread; by default one for each available core,
         or all of them on an ``executor``. With 1 and no ``executor``, no process is started; that is the
         default for a :class:`Simulator` that has an executor of its own.
+    max_calls
+        A ceiling on the calls of the model's simulators, warm-up included, shared evenly among the chains. A chain
+        stops at its share or at ``draws``, whichever comes first, and the default ``tune`` is shortened to fit.
     step
         A step method or a list of them, ours or PyMC's. Variables that they leave out get default steps.
     initvals
@@ -79,10 +88,10 @@ def sample(
     random_seed
         Fixes the draws, whatever ``cores`` and ``executor`` are. With None, a ``checkpoint`` keeps its seed.
     progressbar
-        Whether to show progress, on stderr.
+        Whether to show each chain's progress and simulator calls, on stderr.
     checkpoint
         A folder to save to every few seconds. The same call goes on from the last save, and gives the draws
-        of an unbroken run; a larger ``draws`` extends it. The checkpoint of another run is refused.
+        of an unbroken run; a larger ``draws`` or ``max_calls`` extends it. That of another run is refused.
     executor
         A ``concurrent.futures`` executor to run the chains on, such as Dask's ``client.get_executor()``.
 
@@ -95,8 +104,9 @@ def sample(
     Raises
     ------
     TypeError, ValueError
-        If an argument is not valid, or a chain's start has no finite density. ValueError also if the
-        ``checkpoint`` belongs to another run, is in use, or is damaged; it is then left as it was.
+        If an argument is not valid, a chain's start has no finite density, or ``max_calls`` allows no draw.
+        ValueError also if the ``checkpoint`` belongs to another run, is in use, or is damaged; it is then left as
+        it was.
     SimulatorError
         If a simulator raises an exception that is not among its ``failures``.
     RuntimeError
@@ -126,36 +136,48 @@ def sample(
     1.0
     """
     model = checked_model(model)
-    check_arguments(draws=draws, tune=tune, chains=chains, cores=cores, executor=executor)
+    check_arguments(
+        draws=draws, tune=tune, chains=chains, cores=cores, max_calls=max_calls, executor=executor
+    )
     progressbar = checked_flag("progressbar", progressbar)
     starts = initvals_by_chain(model, initvals, chains)
     description = describe_model(model)
     claim = nullcontext() if checkpoint is None else claim_folder(checkpoint, FORMAT)
     with claim as folder, one_blas_thread():
-        seed = _seed(random_seed, folder)
-        steps = default_steps(model, given=step)
+        saved_as = saved_run(folder) if folder else None
+        seed, share = _seed(random_seed, saved_as), share_of(model, max_calls, chains)
+        with Meter() as building:
+            steps = default_steps(model, given=step)
         check_steps(steps)
-        tune = int(get_default_tune_steps(CompoundStep(steps), tune)) if steps else 0
+        tune, warm_up_calls = plan_warm_up(
+            model, steps, tune=tune, share=share, chains=chains, saved=saved_as
+        )
         store, prober = None, None
         if folder is not None:
-            store = Checkpoint(folder, run_identity(model, steps, starts, seed=seed, tune=tune), description)
+            identity = run_identity(model, steps, starts, seed=seed, tune=tune)
+            planned = {"warm_up_calls": None if math.isinf(warm_up_calls) else warm_up_calls}
+            store = Checkpoint(folder, identity | planned, description)
         if folder is not None or not forks():
             prober = Prober(model)
         # Our Metropolis and ABC steps report failed calls themselves.
         self_reporting = all(hasattr(each, "review") for each in steps)
         watched = [] if self_reporting else simulators_behind(model.basic_RVs + model.potentials)
         failed_before = _failed_calls(watched)
-        runner = ChainRunner(steps, Recorder(model), prober, tune=tune, draws=draws, seed=seed)
-        with _left_as_found(steps):
+        runner = ChainRunner(steps, Recorder(model), prober, tune=tune, draws=draws, seed=seed, share=share)
+        with _lent(steps, warm_up_calls):
             saved = [store.load(chain) if store else None for chain in range(chains)]
-            if store and prober:
-                refuse_another_run(prober.differences(store.load_probes(), executor), store.folder)
-            histories = _histories(model, runner, starts, seed, saved)
+            with Meter() as checking:
+                if store and prober:
+                    refuse_another_run(prober.differences(store.load_probes(), executor), store.folder)
+                histories = _histories(model, runner, starts, seed, saved)
+            _share_out(building.calls + checking.calls, histories)
             collector = Collector(histories, store, tune=tune, draws=draws)
             started = time.monotonic()
             cores = cores or (default_cores(model) if executor is None else chains)
             collector.collect(_stream(runner, histories, cores, executor), progressbar=progressbar)
-    rows = common_draws(rows_by_chain(histories, draws))
+    # R-hat needs every chain of a run that `max_calls` ended, however short.
+    has_ended = collector.error is None and not collector.interrupted
+    rows = common_draws(rows_by_chain(histories, draws), keep_chains=has_ended)
     idata = build_result(
         description, rows, {"sampling_time": time.monotonic() - started, "tuning_steps": tune}
     )
@@ -176,20 +198,33 @@ def _failed_calls(simulators: list[Simulator]) -> int:
     return sum(simulator.failed_calls for simulator in simulators)
 
 
-def _seed(random_seed: RandomSeed, folder: Path | None) -> int:
-    saved = saved_run(folder) if folder and random_seed is None else None
-    return saved["random_seed"] if saved else seed_from(random_seed)
+def _seed(random_seed: RandomSeed, saved: Record | None) -> int:
+    return saved["random_seed"] if saved and random_seed is None else seed_from(random_seed)
+
+
+def _share_out(calls: int, histories: list[ChainHistory]) -> None:
+    """Charge the chains with the calls that were made before any of them ran."""
+    for history, own in zip(histories, np.array_split(range(calls), len(histories)), strict=True):
+        spent = history.state.calls
+        history.state = replace(history.state, calls=replace(spent, others=spent.others + len(own)))
 
 
 @contextmanager
-def _left_as_found(steps: list[BlockedStep]) -> Iterator[None]:
-    """Undo the tuning of the user's steps afterwards, so that they can serve the same call again."""
-    states = [step.sampling_state for step in steps]
+def _lent(steps: list[BlockedStep], warm_up_calls: float) -> Iterator[None]:
+    """Tell our steps what warm-up may spend. Undo that and all tuning afterwards, for the user's next call."""
+    states, ours = (
+        [step.sampling_state for step in steps],
+        [step for step in steps if isinstance(step, ChainStep)],
+    )
+    for own in ours:
+        own.warm_up_calls = warm_up_calls
     try:
         yield
     finally:
         for step, state in zip(steps, states, strict=True):
             step.sampling_state = state
+        for own in ours:
+            del own.warm_up_calls
 
 
 def _histories(

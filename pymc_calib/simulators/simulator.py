@@ -18,6 +18,7 @@ from pytensor.graph.traversal import apply_ancestors
 from pymc_calib.data.options import checked_flag
 from pymc_calib.simulators.calls import Caller, ShapeError, as_output, check_timeout, stopped_by
 from pymc_calib.simulators.dispatch import Task, results_of
+from pymc_calib.simulators.meter import charge
 from pymc_calib.simulators.op import BlackBoxOp, SimulatorOp
 from pymc_calib.simulators.program import Program
 from pymc_calib.simulators.recent import RecentOutputs
@@ -195,6 +196,7 @@ class Simulator:
         outputs = np.full((len(thetas), *self.shape), np.nan)
         finite = np.isfinite(thetas).all(axis=1)
         if finite.any():
+            charge(int(finite.sum()))
             computed = self._run_batch(thetas[finite], np.asarray(seeds)[finite] if self.stochastic else None)
             failed = np.isnan(computed).reshape(len(computed), -1).any(axis=1)
             self._tally.add(len(computed), int(failed.sum()))
@@ -222,6 +224,7 @@ class Simulator:
             return np.full(self.shape, np.nan)
         if self._rounding is not None or not self._has_answered:
             return self.run(theta[np.newaxis])[0, ...]
+        charge(1)
         try:
             output = self._caller.run_one(theta)
         except ShapeError:
@@ -290,6 +293,16 @@ def simulators_behind(variables: Iterable[Variable]) -> list[Simulator]:
         if isinstance(node.op, HasInnerGraph):
             found += simulators_behind(node.op.inner_outputs)
     return list(dict.fromkeys(found))
+
+
+def calls_per_point(variables: Sequence[Variable]) -> int:
+    """Return about how many calls it takes to compute these variables once, from the shapes that are known."""
+    batches = [
+        node.inputs[0].type.shape[:-1]
+        for node in apply_ancestors(variables)
+        if isinstance(node.op, SimulatorOp)
+    ]
+    return sum(math.prod(filter(None, shape)) for shape in batches) or len(simulators_behind(variables))
 
 
 def _has_nan(output: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -11,11 +12,19 @@ from pymc.util import get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
 
 from pymc_calib.simulators.pymc_private import with_sampling_state
+from pymc_calib.simulators.simulator import calls_per_point
 from pymc_calib.steps.memory import from_record, to_record
 from pymc_calib.steps.target import Point, State, Target, start_error
 from pymc_calib.storage.records import Record
 
 type Variables = Variable | Sequence[Variable] | None
+
+
+class Costs(NamedTuple):
+    """About how many simulator calls a chain makes: at the least to ``start``, and in each ``iteration`` of warm-up."""
+
+    start: float
+    iteration: float
 
 
 @dataclass_state
@@ -32,9 +41,13 @@ class ChainStep[Memory](BlockedStep):
     Keeping it in one storable place lets a checkpoint resume any of our steps exactly, and stops one
     chain's tuning from leaking into the next. Any other attribute is a constant, or a cache that is
     rebuilt to the same bits from the memory and the point. A chain starts with None.
+
+    Under ``max_calls``, ``sample`` plans warm-up from the step's :meth:`costs`. It sets ``warm_up_calls`` to what
+    a chain's warm-up should keep within, by which a step may scale its search.
     """
 
     _memory_class: type[Memory]
+    warm_up_calls = math.inf
 
     def __init__(self, value_vars: list[Variable]) -> None:
         self.vars = value_vars
@@ -47,6 +60,10 @@ class ChainStep[Memory](BlockedStep):
         # Only to time the closing warnings: no draw may depend on it, so that a longer run extends a shorter one.
         self._n_iterations = tune + draws
         self._memory: Memory | None = None
+
+    def costs(self) -> Costs:
+        """Return what a chain is expected to cost, without making a call."""
+        return Costs(0, 1)
 
     @property
     def memory(self) -> Record:
@@ -77,6 +94,14 @@ class TargetStep[Memory](ChainStep[Memory]):
         self._state: State | None = None
         for simulator in self._target.simulators:
             simulator._recent.clear()
+
+    def costs(self) -> Costs:
+        """Return what a chain is expected to cost, without making a call."""
+        return Costs(self._calls_per_point, self._calls_per_point * self._target.n_own)
+
+    @property
+    def _calls_per_point(self) -> int:
+        return calls_per_point(self._model.basic_RVs + self._model.potentials)
 
     def _state_at(self, position: np.ndarray, point: Point) -> State:
         state = self._state
