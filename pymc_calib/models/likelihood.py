@@ -118,12 +118,21 @@ class Likelihood:
         """Return log p(observations | runs) for each row of inputs, at the hyperparameters of ``forward``."""
         observed, inputs, values = self.observed, self.unpack(packed), np.empty(len(packed))
         assert observed
-        size = observed.numbers_per_set + observed.n_experiments * forward.numbers_per_point
-        step = max(1, _NUMBERS_PER_BATCH // size)
-        for at in (slice(start, start + step) for start in range(0, len(packed), step)):
-            bias = observed.bias_covariance(inputs.discrepancy[at])
-            errors = inputs.noise_precision[at], inputs.error_shape[at]
-            values[at] = observed.logp(forward.moments(inputs.points[at]), bias, *errors)
+        size = observed.n_experiments * forward.numbers_per_point
+        whole = size + observed.numbers_per_set
+        alone = (
+            min(size + forward.n_latents * observed.n_experiments**2, whole) if forward.n_latents else whole
+        )
+        # Each call of an emulator reads all its factors, so its batches stay large where the observations' are small.
+        for outer in _batches(len(packed), alone):
+            gaussians, own = forward.moments(inputs.points[outer]), Inputs(*(part[outer] for part in inputs))
+            for at in _batches(len(own.points), whole):
+                values[outer][at] = observed.logp(
+                    [_of_sets(each, at) for each in gaussians],
+                    observed.bias_covariance(own.discrepancy[at]),
+                    own.noise_precision[at],
+                    own.error_shape[at],
+                )
         return values
 
     def _differenced(self, forward: ForwardModel, packed: np.ndarray, gradient: np.ndarray) -> float:
@@ -150,6 +159,17 @@ class Likelihood:
             )
             gradient[at] += (ahead - back) / (2 * step[at])
         return gradient
+
+
+def _batches(count: int, numbers_per_set: int) -> list[slice]:
+    step = max(1, _NUMBERS_PER_BATCH // max(numbers_per_set, 1))
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _of_sets(whole: Gaussian, at: slice) -> Gaussian:
+    mean, covariance, *others = whole
+    rest: list[Any] = [own[at] if np.ndim(own) else own for own in others]
+    return Gaussian(np.ascontiguousarray(mean[:, at]), np.ascontiguousarray(covariance[:, at]), *rest)
 
 
 def _hyper_gradient(observed: ObservationModel, forward: ForwardModel, inputs: Inputs) -> np.ndarray:
