@@ -209,6 +209,11 @@ class ForwardModel(ABC):
         """The runs that it was fitted to."""
         self._lacks("show its runs")
 
+    def example_curves(self) -> np.ndarray:
+        """Return modelled outputs (runs, outputs), whichever order they came in. They show how to interpolate."""
+        runs = self.ensemble
+        return self.outputs.modelled(runs.outputs)[np.lexsort(runs.unit_design.T)]
+
     def with_runs(self, points: np.ndarray) -> "ForwardModel":
         """Return itself with further runs planned at ``points``. Only its variances hold, and not its mean."""
         self._lacks("take further runs")

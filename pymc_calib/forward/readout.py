@@ -45,18 +45,17 @@ class Readout:
         self.discarded_variance = np.vecdot(self.discarded, self.discarded)
 
     def _curves(self, forward: ForwardModel, near: np.ndarray | None) -> np.ndarray:
-        """Return some runs (outputs, runs), whichever order they came in."""
-        runs = forward.ensemble
-        curves, order = self._grid.modelled(runs.outputs), np.lexsort(runs.unit_design.T)
+        """Return some runs (outputs, runs)."""
+        curves = forward.example_curves()
         if near is None:
-            return curves[order[spaced(len(order), _MOST_CURVES)]].T
+            return curves[spaced(len(curves), _MOST_CURVES)].T
         rows = spaced(len(near), 1000)  # Enough to rank the runs by.
-        gaps = (self._interpolation[rows] @ curves[order].T).T - self.space.modelled(near)[rows]
+        gaps = (self._interpolation[rows] @ curves.T).T - self.space.modelled(near)[rows]
         gaps = np.abs(gaps) / self.space.scale[rows]
         known = np.isfinite(gaps).sum(axis=1)
         distances = np.where(known, np.nansum(gaps, axis=1), np.inf) / np.maximum(known, 1)
-        count = np.clip(len(order) // 4, _FEWEST_CURVES, _MOST_CURVES)
-        return curves[order[np.argsort(distances, kind="stable")[:count]]].T
+        count = np.clip(len(curves) // 4, _FEWEST_CURVES, _MOST_CURVES)
+        return curves[np.argsort(distances, kind="stable")[:count]].T
 
     @property
     def standardised_errors(self) -> np.ndarray:

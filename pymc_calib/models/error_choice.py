@@ -57,13 +57,11 @@ def choose_errors(
     ``forward`` is at its starting hyperparameters, and ``parameters`` is the record of ``add_parameters``
     in the enclosing model.
     """
-    is_learnt = not (observed.has_stated_errors or priors.is_published) and priors.noise_precision is None
-    terms = ["process"] * may_add_process + ["growth"] * (is_learnt and not observed.aligned.space.log.all())
-    if not terms:
+    if not (terms := tested_terms(observed, priors, may_add_process=may_add_process)):
         return observed
     fixed = _fixed(observed, priors)
     with np.errstate(all="ignore"):
-        prediction = _BestFit(observed, forward, _Unknowns(observed, parameters, region)).linearised()
+        prediction = _BestFit(observed, forward, Unknowns(observed, parameters, region)).linearised()
         if prediction is None:
             return observed
         forms = {
@@ -85,6 +83,12 @@ def choose_errors(
     return observed.with_form(replace(forms[best], evidence=evidence))
 
 
+def tested_terms(observed: ObservationModel, priors: Priors, *, may_add_process: bool) -> list[str]:
+    """Name the terms that the user's options leave to the data."""
+    is_learnt = not (observed.has_stated_errors or priors.is_published) and priors.noise_precision is None
+    return ["process"] * may_add_process + ["growth"] * (is_learnt and not observed.aligned.space.log.all())
+
+
 def _fixed(observed: ObservationModel, priors: Priors) -> dict[str, np.ndarray]:
     """Return the precisions that the user fixed. For any other prior of theirs, the default stands in."""
     labels, fixed = observed.aligned.noise_group_labels, {}
@@ -104,7 +108,7 @@ def _evened(draws: np.ndarray) -> np.ndarray:
     return np.interp(np.linspace(0, 1, len(draws)), deciles, np.quantile(draws, deciles))
 
 
-class _Unknowns:
+class Unknowns:
     """Maps quantiles of the parameters' priors (sets, ``size``) to each experiment's inputs in the unit cube."""
 
     def __init__(self, observed: ObservationModel, parameters: Record, region: Region) -> None:
@@ -140,7 +144,7 @@ class _Unknowns:
 class _BestFit:
     """Weighted least squares for the forward model's mean."""
 
-    def __init__(self, observed: ObservationModel, forward: ForwardModel, unknowns: _Unknowns) -> None:
+    def __init__(self, observed: ObservationModel, forward: ForwardModel, unknowns: Unknowns) -> None:
         self._forward = forward
         self._observed, self._unknowns, self._data = observed, unknowns, observed.measurements
         shapes, count = observed.discrepancy, len(observed.aligned.control_names)

@@ -108,7 +108,7 @@ def cut(model: pm.Model, variable: Tensor, name: str, lower: Any, upper: Any) ->
         raise ValueError(
             f"The prior of {name!r} lies wholly outside its bounds ({lower}, {upper}). Check the units."
         )
-    start = _at_start(model, variable)
+    start = at_start(model, variable)
     del model.values_to_rvs[model.rvs_to_values[variable]]
     transform = Interval(bounds_fn=lambda *_: (pt.constant(new_lower), pt.constant(new_upper)))
     model.create_value_var(variable, default_transform=None, transform=transform)
@@ -121,7 +121,7 @@ def cut(model: pm.Model, variable: Tensor, name: str, lower: Any, upper: Any) ->
 def start_where(model: pm.Model, conditions: dict[str, Tensor]) -> None:
     """Unless the start meets every condition, move it to a draw of the prior that does. Keys describe them."""
     stacked = pt.stack(list(conditions.values()))
-    if (is_met := _at_start(model, stacked)).all():
+    if (is_met := at_start(model, stacked)).all():
         return
     sources = set(ancestors([stacked]))
     parents = [rv for rv in model.free_RVs if rv in sources]
@@ -195,7 +195,7 @@ def score_correlation(values: list[Tensor]) -> np.ndarray | None:
     return None if is_independent else (correlation + ridge * np.eye(len(values))) / (1 + ridge)
 
 
-def _at_start(model: pm.Model, graph: Tensor) -> np.ndarray:
+def at_start(model: pm.Model, graph: Tensor) -> np.ndarray:
     (graph,) = model.replace_rvs_by_values([graph])
     function = model.compile_fn(graph, inputs=model.value_vars, mode=INTERPRETED, on_unused_input="ignore")
     return function(model.initial_point(random_seed=0))
