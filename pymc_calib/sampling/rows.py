@@ -75,6 +75,6 @@ def _stored_dtype(declared: Any, value: object) -> np.dtype:
     if value is None:
         return np.dtype(object)
     if np.dtype(declared).kind != "O":
-        return np.dtype(declared)
+        return np.dtype(declared).base
     # PyMC has vectors declared as objects. A plain number may be whole now, and not in a later draw.
     return np.dtype(float) if isinstance(value, int) else np.asarray(value).dtype

@@ -106,7 +106,7 @@ def sample(
     TypeError, ValueError
         If an argument is not valid, a chain's start has no finite density, or ``max_calls`` allows no draw.
         ValueError also if the ``checkpoint`` belongs to another run, is in use, or is damaged; it is then left as
-        it was.
+        it was; and if a step finds that its draws are not the posterior, which are then the error's ``idata``.
     SimulatorError
         If a simulator raises an exception that is not among its ``failures``.
     RuntimeError
@@ -183,6 +183,8 @@ def sample(
     )
     if collector.error is not None:
         raise _with_draws(collector.error, idata, folder)
+    if not collector.interrupted and (reason := _refusal(steps, rows)):
+        raise _with_draws(ValueError(reason), idata, None)
     for message in [_interruption(idata, folder)] if collector.interrupted else _findings(idata, steps, rows):
         warnings.warn(message, stacklevel=2)
     if failed := _failed_calls(watched) - failed_before:
@@ -217,14 +219,14 @@ def _lent(steps: list[BlockedStep], warm_up_calls: float) -> Iterator[None]:
         [step for step in steps if isinstance(step, ChainStep)],
     )
     for own in ours:
-        own.warm_up_calls = warm_up_calls
+        own.warm_up_calls, own.is_reviewed = warm_up_calls, True
     try:
         yield
     finally:
         for step, state in zip(steps, states, strict=True):
             step.sampling_state = state
         for own in ours:
-            del own.warm_up_calls
+            del own.warm_up_calls, own.is_reviewed
 
 
 def _histories(
@@ -273,6 +275,13 @@ def _interruption(idata: xr.DataTree, folder: Path | None) -> str:
 
 def _how_to_go_on(folder: Path | None) -> str:
     return f" The same call goes on from the last save in {folder}." if folder else ""
+
+
+def _refusal(steps: list[BlockedStep], rows: dict[int, np.ndarray]) -> str:
+    pairs = ((steps[position], stats) for position, stats in statistics_by_step(rows).items())
+    return "\n".join(
+        filter(None, (step.refusal(stats) for step, stats in pairs if isinstance(step, ChainStep)))
+    )
 
 
 def _findings(idata: xr.DataTree, steps: list[BlockedStep], rows: dict[int, np.ndarray]) -> list[str]:

@@ -1,11 +1,12 @@
 """What all of our step methods share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
+from numpy.typing import ArrayLike
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_value_vars_from_user_vars
@@ -43,11 +44,12 @@ class ChainStep[Memory](BlockedStep):
     rebuilt to the same bits from the memory and the point. A chain starts with None.
 
     Under ``max_calls``, ``sample`` plans warm-up from the step's :meth:`costs`. It sets ``warm_up_calls`` to what
-    a chain's warm-up should keep within, by which a step may scale its search.
+    a chain's warm-up should keep within, by which a step may scale its search. It also sets ``is_reviewed``, a
+    promise to ask for the step's :meth:`refusal` of the finished run. ``pm.sample`` does neither.
     """
 
     _memory_class: type[Memory]
-    warm_up_calls = math.inf
+    warm_up_calls, is_reviewed = math.inf, False
 
     def __init__(self, value_vars: list[Variable]) -> None:
         self.vars = value_vars
@@ -64,6 +66,10 @@ class ChainStep[Memory](BlockedStep):
     def costs(self) -> Costs:
         """Return what a chain is expected to cost, without making a call."""
         return Costs(0, 1)
+
+    def refusal(self, sample_stats: Mapping[str, ArrayLike]) -> str | None:
+        """Return why a finished run's draws are not the posterior, with the way out, if they are not."""
+        return None
 
     @property
     def memory(self) -> Record:
