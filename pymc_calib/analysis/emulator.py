@@ -70,6 +70,10 @@ class Emulator:
     def __init__(self, idata: xr.DataTree, *, name: str | None = None, draws: int = 32) -> None:
         checked_count("draws", draws)
         self._fit = read_fit(idata, name)
+        if self._fit.simulated:
+            raise ValueError(
+                "This calibration calls the simulator itself, so it has no emulator. Use predict."
+            )
         self._forward, self._draws = self._fit.forward, self._fit.draws.thinned(draws)
 
     @classmethod

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_calib.data.smooth_interpolation import MOST_ERROR_COLUMNS
+from pymc_calib.forward.exact import all_offset
 from pymc_calib.forward.model import Gaussian
 from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.conditioned import covariance_root
@@ -61,10 +62,14 @@ def _by_chunk(
     count = max(1, NUMBERS_PER_CHUNK // (size + numbers_per_draw))
     for flat in np.split(np.arange(total), range(count, total, count)):
         draws = np.unravel_index(flat, fit.shape)
-        unit = fit.unit_points[draws][:, [*range(n_observed), *[0] * len(new_controls)]]
-        unit[:, n_observed:, columns] = new_controls
+        if fit.simulated:
+            moments: Sequence[Gaussian] = [all_offset(fit.simulated.standardised[draws], len(controls))]
+        else:
+            unit = fit.unit_points[draws][:, [*range(n_observed), *[0] * len(new_controls)]]
+            unit[:, n_observed:, columns] = new_controls
+            moments = fit.draws.moments(forward.features(unit), flat)
         bias, noise = observed.bias_covariance(fit.discrepancy[draws], controls), fit.noise_precision[draws]
-        gaussians = observed.with_bias(fit.draws.moments(forward.features(unit), flat), bias)
+        gaussians = observed.with_bias(moments, bias)
         shape = fit.error_shape[draws]
         yield (
             gaussians[0] if len(gaussians) == 1 else _picked(observed, gaussians, noise, shape, rng),

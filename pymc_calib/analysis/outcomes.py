@@ -33,6 +33,10 @@ class Targets(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (len(self.rows),) if self.is_paired else (len(self.rows), len(self.outputs.space))
 
+    @property
+    def row_of_entry(self) -> np.ndarray:
+        return np.broadcast_to(self.rows if self.is_paired else self.rows[:, None], self.shape)
+
 
 def among_experiments(fit: Fit, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows of some unit controls among the observed and the new experiments, and the new ones."""
@@ -61,10 +65,13 @@ def draw_outcomes(fit: Fit, targets: Targets, rng: np.random.Generator) -> tuple
     combine: Callable = np.vecdot if is_paired else np.inner
     simulator, bias = np.empty((2, *fit.shape, *targets.shape))
     left = np.empty((*fit.shape, 2, len(observed.aligned.values) * observed.form.process))
+    exact = fit.simulated.deviations(outputs, targets.row_of_entry, new) if fit.simulated else None
     for draw, latents in draw_latents(fit, new, rng):
         left_out = combine(latents.discarded[rows, : outputs.discarded.shape[1]], outputs.discarded)
         simulator[draw] = combine(latents.emulator[rows], outputs.basis) + left_out
-        if (offset := latents.offset) is not None:
+        if exact is not None:
+            simulator[draw] += exact[draw]
+        elif (offset := latents.offset) is not None:
             simulator[draw] += outputs.paired(offset, rows) if is_paired else outputs.read(offset[rows].T).T
         simulator[draw] = limited(outputs, simulator[draw])
         bias[draw] = combine(latents.discrepancy[rows], shapes)

@@ -10,10 +10,13 @@ from pymc_calib.analysis.latents import residuals_by_chunk
 from pymc_calib.data.alignment import AlignedObservations
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.storage.limits import check_fits_in_memory
 
 
-def log_likelihood(idata: xr.DataTree, *, name: str | None = None) -> xr.DataTree:
+def log_likelihood(
+    idata: xr.DataTree, *, simulator: AnySimulator | None = None, name: str | None = None
+) -> xr.DataTree:
     """Return a copy of a calibration's result that ``arviz.loo`` and ``arviz.compare`` can read.
 
     The emulator and the discrepancy correlate the observations, so each value is log p(y_i | the other
@@ -24,6 +27,8 @@ def log_likelihood(idata: xr.DataTree, *, name: str | None = None) -> xr.DataTre
     ----------
     idata
         The result of a calibration model. It is left as it is.
+    simulator
+        As in :func:`predict`. It is needed only if ``calib_outputs`` was left out of the result.
     name
         Which ensemble, if the model had several. It prefixes the new variable and its coordinates, so call
         this once for each, and give ArviZ a ``var_name``.
@@ -54,7 +59,7 @@ def log_likelihood(idata: xr.DataTree, *, name: str | None = None) -> xr.DataTre
     >>> pmc.log_likelihood(idata)["log_likelihood"]["calib_observations"].shape
     (2, 100, 5)
     """
-    fit = read_calibration(idata, name)
+    fit = read_calibration(idata, name, simulator)
     values, log_scale = fit.calibration.aligned.values, np.log(fit.calibration.aligned.error_scale)
     shape = (*fit.shape, len(values))
     check_fits_in_memory(
@@ -86,9 +91,9 @@ def _added(tree: xr.DataTree, group: str, new: xr.Dataset) -> xr.Dataset:
     return old.merge(new.rename({own: f"calib_{own}" for own in clashes}), join="exact", compat="override")
 
 
-def read_calibration(idata: xr.DataTree, name: str | None) -> Fit:
+def read_calibration(idata: xr.DataTree, name: str | None, simulator: AnySimulator | None = None) -> Fit:
     """As ``read_fit``, but refuse an Emulator, which has lost the rest of its result."""
-    fit = read_fit(idata, name)
+    fit = read_fit(idata, name, simulator)
     if fit.calibration and not isinstance(idata, xr.DataTree):
         raise TypeError(
             f"Expected the DataTree that sampling a calibration_model returns, not a {type(idata).__name__}."

@@ -23,6 +23,7 @@ from pymc_calib.data.readers.tables import as_table
 from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.storage.limits import check_fits_in_memory
 
 
@@ -32,6 +33,7 @@ def predict(
     controls: Table | None = None,
     index: Table | None = None,
     sd: Values | None = None,
+    simulator: AnySimulator | None = None,
     random_seed: int | np.random.Generator | None = None,
     name: str | None = None,
 ) -> xr.Dataset:
@@ -50,6 +52,9 @@ def predict(
         Where to predict the outputs; by default the simulator's grid.
     sd : float or array, optional
         The noise of a new measurement, in the outputs' units: a number, or one for each output.
+    simulator
+        The one that was calibrated, if there was no emulator. The result holds its outputs at the observed entries.
+        Elsewhere each draw takes a call for each experiment, and a reopened result needs it here.
     random_seed
         Fixes the draws.
     name
@@ -69,8 +74,8 @@ def predict(
     TypeError
         If ``idata`` is not the DataTree that sampling returns.
     ValueError
-        If it is not that of a calibration, ``controls`` or ``index`` does not fit the model, or a parameter that
-        differs by experiment is needed at a new one.
+        If it is not that of a calibration, ``controls`` or ``index`` does not fit the model, a parameter that
+        differs by experiment is needed at a new one, or ``simulator`` is lacking or does not give the stored outputs.
 
     Examples
     --------
@@ -86,7 +91,7 @@ def predict(
     >>> round(float(reality.mean()), 1)
     0.6
     """
-    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    fit, rng = read_fit(idata, name, simulator), np.random.default_rng(random_seed)
     aligned, at_observed = fit.calibration.aligned, controls is None and index is None
     outputs = fit.calibration.readout if at_observed else readout_at(fit.forward, index)
     coords: dict[str, Any] = output_coords(outputs.space.index)
@@ -113,11 +118,11 @@ def predict(
     )
     noise_sd = None if sd is None else _checked_sd(_paired_sd(sd, fit, outputs, controls, index), shape[2:])
     with one_blas_thread():
-        simulator, bias = draw_outcomes(fit, Targets(outputs, rows, new, at_observed), rng)
+        simulated, bias = draw_outcomes(fit, Targets(outputs, rows, new, at_observed), rng)
     variables = {
-        "simulator": outputs.limited(unlimited := outputs.in_units(simulator))
+        "simulator": outputs.limited(unlimited := outputs.in_units(simulated))
     }  # Only rounding is left to cut.
-    reality = outputs.in_units(simulator + bias) + (variables["simulator"] - unlimited)
+    reality = outputs.in_units(simulated + bias) + (variables["simulator"] - unlimited)
     variables |= {
         "discrepancy": np.subtract(reality, variables["simulator"], out=bias.copy(), where=outputs.space.log),
         "reality": reality,
@@ -127,7 +132,7 @@ def predict(
             fit.calibration.observations.nu, shape, rng
         )
     elif (noise := _standardised_noise(fit, outputs, shape, rng, at_observed=at_observed)) is not None:
-        variables["observation"] = outputs.in_units(shifted(fit, outputs.space, simulator + bias, noise))
+        variables["observation"] = outputs.in_units(shifted(fit, outputs.space, simulated + bias, noise))
     return xr.Dataset({key: (["chain", "draw", *dims], values) for key, values in variables.items()}, coords)
 
 
@@ -141,7 +146,9 @@ def _experiments(fit: Fit, controls: Any) -> tuple[np.ndarray, np.ndarray, np.nd
         raise ValueError(
             "These observations have no controls, so leave controls out. Emulator predicts at any inputs."
         )
-    unit = unit_points(fit.forward.inputs, controls, aligned.control_names)
+    inputs, names = fit.forward.inputs, aligned.control_names
+    # The simulator itself is as good beyond the bounds as within.
+    unit = inputs.to_unit(controls, names) if fit.simulated else unit_points(inputs, controls, names)
     return unit, *among_experiments(fit, unit)
 
 

@@ -1,4 +1,4 @@
-"""Which inputs matter: Sobol indices, Shapley effects and main effects of the emulated simulator."""
+"""Which inputs matter: Sobol indices, Shapley effects and main effects of the simulator or its emulator."""
 
 from functools import partial
 from itertools import cycle, islice
@@ -17,12 +17,16 @@ from pymc_calib.analysis.labelling import (
 from pymc_calib.analysis.shapley import Redraws, conditional_means, dependent_indices
 from pymc_calib.data.input_prior import InputPrior
 from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.messages import warn
 from pymc_calib.data.options import checked_count
+from pymc_calib.forward.draws import Draws
+from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.gp_emulator import MOST_EXACT_RUNS
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import read_fit
+from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.storage.limits import check_fits_in_memory
 
 _FEWEST_LEVELS = 21  # Steps of 5% draw a smooth curve.
@@ -33,6 +37,8 @@ _DRAWS, _POINTS = (4, 20), (1024, 16_384)
 _MOST_REDRAWN = (
     2**15
 )  # Points times the inputs' square: redrawing under a constraint costs more than predicting.
+_CALLED_POINTS = 512  # The calls are then about as many as sampling takes.
+_SPANNING_CALLS = 256  # More outputs than this are reduced to the span of so many calls'.
 _POINTS_PER_BACKGROUND = 16  # The main effects then cost about as much as the indices.
 
 
@@ -41,6 +47,7 @@ def sensitivity(
     *,
     draws: int | None = None,
     n_points: int | None = None,
+    simulator: AnySimulator | None = None,
     random_seed: int | np.random.Generator | None = None,
     name: str | None = None,
 ) -> xr.Dataset:
@@ -63,6 +70,9 @@ def sensitivity(
     n_points
         The base sample of each draw's integrals, best a power of two. By default from 1,024 to 16,384, by the
         emulator's size. Raise it to resolve indices under about 0.01.
+    simulator
+        As in :func:`predict`. With no emulator, the defaults are 4 draws of 512 points, or about 7,000 calls for each
+        input. Points at which it fails are left out, with a warning.
     random_seed
         Fixes the draws.
     name
@@ -104,10 +114,14 @@ def sensitivity(
     >>> indices["first_order"].mean("draw").values.round(1)
     array([0.6, 0.4])
     """
-    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    fit, rng = read_fit(idata, name, simulator), np.random.default_rng(random_seed)
     forward, space, prior = fit.forward, fit.forward.inputs, fit.input_prior
     if not (varying := prior.varying):
         raise ValueError("Every input is fixed, so none causes any variance.")
+    possible = fit.draws
+    if isinstance(forward, ExactSimulator):
+        forward = forward.spanned_at(prior.draw(_SPANNING_CALLS, rng))
+        possible = Draws.of(forward)
     is_chosen, (draws, n_points) = n_points is not None, _effort(forward, draws, n_points)
     n_dependent = (
         n_points if is_chosen else min(n_points, _MOST_REDRAWN // len(space.names) ** 2 + _POINTS[0])
@@ -119,17 +133,18 @@ def sensitivity(
         f"The sensitivity of {len(outputs.space):,} outputs, with {draws:,} draws of {n_points:,} points,",
         "Lower draws or n_points.",
     )
-    possible, indices, effects = fit.draws.thinned(draws), [], []
+    indices, effects, failed = [], [], list[float]()
     is_discrete = np.isnan(levels).any(axis=1) | ~np.isin(
         space.names, list(set(varying) & space.bounds.keys())
     )
     with one_blas_thread():
-        for own in islice(cycle(possible), draws):
-            simulator = own.realisation(forward.features(prior.draw(_INVENTED_RUNS, rng)), rng)
+        for own in islice(cycle(possible.thinned(draws)), draws):
+            drawn = own.realisation(forward.features(prior.draw(_INVENTED_RUNS, rng)), rng)
             if prior.is_dependent:
-                redraws, weights_at = Redraws(prior, n_dependent, rng), partial(_weights, simulator)
+                redraws, weights_at = Redraws(prior, n_dependent, rng), partial(_weights, drawn)
                 indices.append(dependent_indices(weights_at, redraws, forward.span, rng))
-                effects.append(conditional_means(redraws.unit, weights_at(redraws.unit), levels, is_discrete))
+                works = _working(weights := weights_at(redraws.unit)[None], failed)
+                effects.append(conditional_means(redraws.unit[works], weights[0, works], levels, is_discrete))
                 continue
             if prior.constraint:
                 first, second = np.vsplit(rng.permutation(prior.draw(2 * n_points, rng)), 2)
@@ -137,11 +152,15 @@ def sensitivity(
                 first, second = map(
                     prior.from_cube, np.hsplit(even_points(n_points, 2 * len(levels), rng), 2)
                 )
-            ahead, back = (
-                _weights(simulator, _crossed(*pair)) for pair in ((first, second), (second, first))
-            )
-            indices.append(_indices(ahead, back, forward.span))
-            effects.append(_main_effects(simulator, levels, first, ahead[0]))
+            ahead, back = (_weights(drawn, _crossed(*pair)) for pair in ((first, second), (second, first)))
+            works = _working(np.vstack([ahead, back]), failed)
+            indices.append(_indices(ahead[:, works], back[:, works], forward.span))
+            effects.append(_main_effects(drawn, levels, first[works], ahead[0, works]))
+    if share := np.mean(failed):
+        warn(
+            f"The simulator failed at {share:.1%} of the prior's points, so the indices are those of the rest, and "
+            "rough. Rule the failures out with constraint= or narrower bounds."
+        )
     dims = {"pairwise": ("other_input",)} | {
         key: ("output",) for key in indices[0] if key.endswith("_by_output")
     }
@@ -159,7 +178,24 @@ def sensitivity(
     )
 
 
+def _working(weights: np.ndarray, failed: list[float]) -> np.ndarray:
+    """Return the points at which all the ``weights`` (any, points, components) are known, and note what failed."""
+    is_known = np.isfinite(weights).all(axis=-1)
+    failed.append(1 - is_known.mean())
+    if is_known.all(axis=0).sum() < _POINTS_PER_BACKGROUND:
+        raise ValueError(
+            "The simulator fails, or leaves some output NaN, on most of the prior. Rule those inputs out with "
+            "constraint= or narrower bounds."
+        )
+    return is_known.all(axis=0)
+
+
 def _effort(forward: ForwardModel, draws: int | None, n_points: int | None) -> tuple[int, int]:
+    if isinstance(forward, ExactSimulator):
+        draws, n_points = (
+            _DRAWS[0] if draws is None else draws,
+            _CALLED_POINTS if n_points is None else n_points,
+        )
     n_runs = min(forward.numbers_per_point, MOST_EXACT_RUNS) + _INVENTED_RUNS
     affordable = _WORK / (n_runs * forward.span.shape[1] * (3.3 * len(forward.inputs.names) + 2))
     if draws is None:
@@ -230,9 +266,8 @@ def _main_effects(
     """Return the mean weights (inputs, levels, components), given the ``weights`` at the base sample."""
     count = len(unit) // _POINTS_PER_BACKGROUND
     is_held = np.eye(len(levels), dtype=bool)[:, None, None]
-    held = _weights(simulator, np.where(is_held, np.nan_to_num(levels)[..., None, None], unit[:count])).mean(
-        axis=2
-    )
+    held = _weights(simulator, np.where(is_held, np.nan_to_num(levels)[..., None, None], unit[:count]))
+    held = np.ma.masked_invalid(held, copy=False).mean(axis=2).filled(np.nan)
     # The whole sample corrects the mean of the few points that stand for the other inputs.
     effects = held + weights.mean(axis=0) - weights[:count].mean(axis=0)
     return np.where(np.isnan(levels)[..., None], np.nan, effects)

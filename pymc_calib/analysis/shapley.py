@@ -82,7 +82,8 @@ def dependent_indices(
         return weights_at(redraws(is_free)) - base
 
     def worth(changes: np.ndarray) -> np.ndarray:
-        return np.vecdot(vectors @ (changes.T @ changes), vectors) / (2 * count)
+        known = changes[np.isfinite(changes).all(axis=1)]  # A simulator that is called itself may fail.
+        return np.vecdot(vectors @ (known.T @ known), vectors) / (2 * max(len(known), 1))
 
     # Each point has an order of its own, and its neighbour the reverse.
     places = np.repeat(rng.random((-(-count // 2), size)).argsort(axis=1), 2, axis=0)[:count]

@@ -58,6 +58,11 @@ class Readout:
         return curves[np.argsort(distances, kind="stable")[:count]].T
 
     @property
+    def weights(self) -> Any:
+        """The sparse matrix from the grid to the entries, for an ``index`` that was given."""
+        return self._interpolation
+
+    @property
     def standardised_errors(self) -> np.ndarray:
         """The columns of the interpolation's error, as :meth:`standardised` would give them."""
         return self._errors / self._scale

@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import Protocol
 
 from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.storage.records import Record
 
@@ -34,7 +35,9 @@ class Recipe(Protocol):
 
 def restore(record: Record) -> ForwardModel:
     """Rebuild a forward model. The Gaussian process emulator's record has no ``kind``."""
-    if (kind := record.get("kind", "gp")) not in RECIPES:
+    if (kind := record.get("kind", "gp")) == "exact":  # It is made from no runs, so it has no recipe.
+        return ExactSimulator.restore(record)
+    if kind not in RECIPES:
         raise ValueError(
             f"This version of pymc_calib cannot rebuild a forward model of kind {kind!r}. Upgrade it."
         )

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_calib.data.aliases import Table, Values
+from pymc_calib.data.aliases import Bounds, LogOutputs, Names, Table, Values
 from pymc_calib.data.alignment import align
 from pymc_calib.data.constraints import ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
@@ -20,6 +20,7 @@ from pymc_calib.data.observations import Observations
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
 from pymc_calib.models.error_choice import choose_errors
 from pymc_calib.models.error_form import starting_form
@@ -32,6 +33,7 @@ from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
 from pymc_calib.models.screens import refuse_if_needed, refuse_lone_run, refuse_survivors, screened
 from pymc_calib.models.training import MOST_RUNS_SAMPLED, checked_priors, train
+from pymc_calib.simulators.batches import AnySimulator
 
 type Treatment = Literal["auto", "sampled", "mode"]
 
@@ -111,9 +113,13 @@ def emulator_model(
 
 
 def calibration_model(
-    ensemble: Ensemble | xr.DataTree | FittedEmulator,
+    ensemble: Ensemble | xr.DataTree | FittedEmulator | AnySimulator,
     observations: Observations,
     *,
+    bounds: Bounds | None = None,
+    index: Table | None = None,
+    log_inputs: Names = (),
+    log_outputs: LogOutputs = False,
     n_components: int | None = None,
     discrepancy: Discrepancy | Literal["auto"] | None = "auto",
     priors: Priors | None = None,
@@ -133,11 +139,20 @@ def calibration_model(
 
     Parameters
     ----------
-    ensemble : Ensemble, Emulator or DataTree
+    ensemble : Ensemble, Emulator, DataTree, Simulator, Program or function
         The simulator's runs; or a fitted emulator or its saved result, which is used with no refit. The
-        emulator's options and the priors of its hyperparameters then have no part.
+        emulator's options and the priors of its hyperparameters then have no part. Or a fast simulator itself, which
+        is called inside the sampler, as :func:`run_ensemble` would call it. Building then takes some hundreds of calls
+        for each experiment, and the emulator's options are refused.
     observations
         The measurements.
+    bounds
+        For a simulator: maps each input, the controls too, to ``(lower, upper)`` or to a list of text labels, in the
+        order in which a function takes them.
+    index
+        For a simulator: where its outputs lie. By default they lie at their own labels, or at the observed entries.
+    log_inputs, log_outputs
+        For a simulator: as in :class:`Ensemble`.
     hyperparameters : {"auto", "sampled", "mode"}
         By default the emulator is chosen and fixed before sampling, from the runs alone. With a named ``kernel``,
         or a prior of the emulator's, "auto" samples up to 300 runs.
@@ -157,10 +172,12 @@ def calibration_model(
     Raises
     ------
     TypeError
-        If ``ensemble`` is none of these.
+        If ``ensemble`` is none of these, or is a stochastic simulator.
+    SimulatorError
+        If a simulator raises an exception that is not among its ``failures``, or works nowhere.
     ValueError
         As :func:`emulator_model`; and if the observations lie off the grid, a control or parameter is unknown, or
-        an option would change a fitted emulator.
+        an option would change a fitted emulator or does not suit the first argument.
 
     Examples
     --------
@@ -174,9 +191,32 @@ def calibration_model(
     >>> idata = pmc.sample(model, draws=100, tune=100, chains=2, cores=1, random_seed=0, progressbar=False)
     >>> [round(float(idata["posterior"][name].mean()), 1) for name in ("a", "b")]
     [0.4, 0.5]
+
+    The same with no emulator:
+
+    >>> bounds = {"a": (0, 1), "b": (0, 1)}
+    >>> model = pmc.calibration_model(lambda theta: theta[0] * 2 * x + theta[1], observations, bounds=bounds)
+    >>> [variable.name for variable in model.free_RVs]
+    ['a', 'b', 'calib_noise_precision']
     """
     priors = checked_priors(priors)
     options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
+    description = Description(bounds, index, log_inputs, log_outputs)
+    if callable(ensemble) and not hasattr(ensemble, "_fit"):
+        if named := _named(
+            n_components=n_components, hyperparameters=hyperparameters, **options
+        ) + emulator_priors(priors):
+            raise ValueError(
+                f"{listed(named)} is for an emulator, but this simulator is called itself. Leave that out, or pass an "
+                "Ensemble from run_ensemble."
+            )
+        with _enclosing(name) as model:
+            add_simulator(
+                model, ensemble, description, observations, discrepancy, priors, parameters, constraint
+            )
+        return model if name is None else model.parent
+    if named := _named(**vars(description)):
+        raise ValueError(f"{listed(named)} is for a simulator. Runs have their own: give it to Ensemble.")
     saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble, name)
     runs = (
         _screened(ensemble, priors, hyperparameters, neighbours) if saved is None else saved.forward.ensemble
@@ -221,6 +261,16 @@ def calibration_model(
     return model if name is None else model.parent
 
 
+def _named(**options: Any) -> list[str]:
+    """Name the options of ``calibration_model`` that were set."""
+    defaults = calibration_model.__kwdefaults__ or {}
+    return [
+        name
+        for name, own in options.items()
+        if type(own) is not type(defaults[name]) or own != defaults[name]
+    ]
+
+
 def _screened(
     ensemble: object, priors: Priors, hyperparameters: Treatment, neighbours: Neighbours
 ) -> Ensemble:
@@ -251,8 +301,8 @@ def _train(
 def _saved_fit(source: Any, name: str | None) -> Fit:
     if not isinstance(source, xr.DataTree) and not hasattr(source, "_fit"):
         raise TypeError(
-            f"Expected an Ensemble, an Emulator or a saved result, not a {type(source).__name__}. Wrap the runs in "
-            "Ensemble(design, outputs)."
+            f"Expected an Ensemble, an Emulator, a saved result or a simulator, not a {type(source).__name__}. Wrap "
+            "runs in Ensemble(design, outputs)."
         )
     # The name is that of the new model, and picks among saved ensembles only if there is a choice.
     return read_fit(

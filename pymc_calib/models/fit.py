@@ -15,11 +15,16 @@ from pymc_calib.data.input_prior import InputPrior, whole_inputs
 from pymc_calib.data.messages import listed
 from pymc_calib.data.regions import runs_region
 from pymc_calib.forward.draws import Draws
+from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.forward.recipes import restore
+from pymc_calib.models.direct.fresh import remembered_simulator
+from pymc_calib.models.direct.outputs import SimulatedDraws
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.parameters import prior_of
 from pymc_calib.models.region import announced
+from pymc_calib.simulators.batches import AnySimulator
+from pymc_calib.simulators.linked import Reading
 from pymc_calib.storage.formats import check_stamp, stamp
 from pymc_calib.storage.records import Record, pack, unpack
 
@@ -29,19 +34,21 @@ SMOOTH_FLAG = "calib_smooth"
 _WORDS_PER_ROW = 256
 
 
-def attach_record(record: Record, *, version: int) -> None:
+def attach_record(record: Record, *, version: int, simulator: AnySimulator | None = None) -> None:
     """Store a record in the enclosing model's data, which every sampler copies into its result.
 
     PyMC keeps only numbers there, and turns integers into 32-bit ones. So the bytes, after their count, are
     held as such words: in rows, since each dimension gets a coordinate as long as itself.
 
     ``version`` is the oldest format that can hold the record. A checkpoint holds a hash of these words, so a
-    newer stamp on the same content would keep it from resuming.
+    newer stamp on the same content would keep it from resuming. The ``simulator`` is not stored, but only noted for
+    ``remember_simulators``.
     """
     packed = pack(stamp("result", version) | record)
     data = len(packed).to_bytes(8, "little") + packed
     padding = bytes(-len(data) % (4 * _WORDS_PER_ROW))
-    pm.Data(_RECORD, np.frombuffer(data + padding, "<i4").reshape(-1, _WORDS_PER_ROW))
+    words = np.frombuffer(data + padding, "<i4").reshape(-1, _WORDS_PER_ROW)
+    pm.Data(_RECORD, words).tag.simulator = simulator
 
 
 def _detach_record(words: np.ndarray) -> Record:
@@ -56,7 +63,8 @@ class Fit:
     """An emulator or a calibration with its draws, which lead every array as (chain, draw).
 
     Each source is a variable's name in ``posterior``, or fixed values. ``observed`` is None for an emulator.
-    ``forward`` gives the spaces and the basis, and :attr:`draws` the predictions.
+    ``forward`` gives the spaces and the basis, and :attr:`draws` the predictions. ``calling`` is empty unless the
+    simulator itself was called.
     """
 
     forward: ForwardModel
@@ -66,6 +74,7 @@ class Fit:
     parameter_sources: Record
     prior_draws: Record
     region: Record = field(default_factory=dict)
+    calling: Record = field(default_factory=dict)
 
     @classmethod
     def of(cls, forward: ForwardModel) -> "Fit":
@@ -109,6 +118,14 @@ class Fit:
         precisions = np.stack(np.broadcast_arrays(weight, nugget, residual[..., None]), axis=-1)
         table = np.concatenate([self._beta(""), 1 / precisions], axis=-1)
         return Draws(self.forward, table.reshape(-1, *table.shape[2:]))
+
+    @cached_property
+    def simulated(self) -> SimulatedDraws | None:
+        """The simulator's own outputs for each draw; None for an emulator."""
+        if not self.calling or not isinstance(self.forward, ExactSimulator):
+            return None
+        stored = self.values(name) if (name := self.calling["outputs"]) in self.posterior else None
+        return SimulatedDraws(self.forward, self.calibration, self.shape, self.parameters, stored)
 
     @property
     def calibration(self) -> ObservationModel:
@@ -233,8 +250,19 @@ class FittedEmulator(Protocol):
     _fit: Fit
 
 
-def read_fit(result: Any, name: str | None = None) -> Fit:
-    """Return the fit in a DataTree, or the one that an ``Emulator`` holds."""
+def read_fit(result: Any, name: str | None = None, simulator: AnySimulator | None = None) -> Fit:
+    """Return the fit in a DataTree, or the one that an ``Emulator`` holds. A ``simulator`` is tested, then used."""
+    fit = _stored_fit(result, name)
+    if simulator is not None:
+        if (draws := fit.simulated) is None:
+            raise ValueError(
+                "This result has an emulator, which stands in for the simulator. Leave simulator= out."
+            )
+        draws.forward.function = draws.link(simulator, Reading.from_record(fit.calling["reading"]))
+    return fit
+
+
+def _stored_fit(result: Any, name: str | None) -> Fit:
     if isinstance(held := getattr(result, "__dict__", {}).get("_fit", result), Fit):
         return held
     if not isinstance(result, xr.DataTree):
@@ -243,7 +271,7 @@ def read_fit(result: Any, name: str | None = None) -> Fit:
             "or open a saved result with xarray.open_datatree(path)."
         )
     key = _stored_key(result, name)
-    record = _detach_record(result["constant_data"][key].to_numpy())
+    record = _detach_record(words := result["constant_data"][key].to_numpy())
     if "posterior" not in result.children or not result["posterior"].sizes.get("draw"):
         raise ValueError("This result has no posterior draws. Sample the model first.")
     posterior = result["posterior"].to_dataset()
@@ -253,7 +281,12 @@ def read_fit(result: Any, name: str | None = None) -> Fit:
     with warnings.catch_warnings(action="ignore"):  # They were given when the model was built.
         observed = record["comparison"] and ObservationModel.from_record(record["comparison"], forward)
     sources = record["hyperparameters"], record["parameters"], record["prior_draws"]
-    return Fit(forward, observed, posterior, *sources, record.get("region", {}))
+    fit = Fit(forward, observed, posterior, *sources, record.get("region", {}), record.get("simulator", {}))
+    if (simulator := remembered_simulator(words)) is not None and (draws := fit.simulated):
+        draws.forward.function = draws.link_when_needed(
+            simulator, Reading.from_record(fit.calling["reading"])
+        )
+    return fit
 
 
 def stored_names(result: xr.DataTree) -> dict[str, str]:
@@ -267,8 +300,8 @@ def _stored_key(result: xr.DataTree, name: str | None) -> str:
     if not found:
         raise ValueError(
             "This is not the result of a calibration_model or an emulator_model, or it has lost its "
-            "constant_data group. Pass the whole DataTree that sampling returned. For any other model, such as "
-            "one with a Simulator, use ArviZ and pm.sample_posterior_predictive."
+            "constant_data group. Pass the whole DataTree that sampling returned. For a model that you wrote "
+            "yourself, use ArviZ and pm.sample_posterior_predictive."
         )
     if name is None:
         matches = [""] if "" in found else list(found)

@@ -168,8 +168,8 @@ def _refuse_outlying(draws: np.ndarray, name: str, lower: float, upper: float) -
     if len(inside) < _LEAST_INSIDE * len(draws) and (is_far or is_grazing):
         raise ValueError(
             f"The prior of {name!r}, whose middle half is from {first:.4g} to {third:.4g}, lies almost wholly outside "
-            f"its bounds ({lower:g}, {upper:g}), where the emulator knows nothing. Check the units, or add runs "
-            "that cover it."
+            f"its bounds ({lower:g}, {upper:g}). Check the units, or widen the bounds. An emulator then needs runs "
+            "that cover them."
         )
 
 

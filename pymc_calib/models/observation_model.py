@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Self
+from typing import Self, overload
 
 import numpy as np
 
@@ -150,6 +150,14 @@ class ObservationModel:
         return self.control_features(self.aligned.unit_controls)
 
     @cached_property
+    def control_values(self) -> np.ndarray:
+        """Each experiment's controls (experiments, controls) to the bit as given, with codes for categories."""
+        if not (names := self.aligned.control_names):
+            return self.aligned.unit_controls
+        first = self.aligned.kept[np.unique(self.aligned.experiment, return_index=True)[1]]
+        return self.forward.inputs.to_values(self.observations.controls.loc[first], names)
+
+    @cached_property
     def bias_kernel(self) -> Kernel:
         return make_kernel(self.control_features)
 
@@ -178,13 +186,15 @@ class ObservationModel:
             joined.append(Gaussian(mean, covariance, *own[2:]))
         return joined
 
+    @overload
+    def offset(self, offset: np.ndarray) -> np.ndarray: ...
+    @overload
+    def offset(self, offset: None) -> None: ...
     def offset(self, offset: np.ndarray | None) -> np.ndarray | None:
-        """Return a Gaussian's offset at the observations (sets, N)."""
-        return (
-            None
-            if offset is None
-            else self.readout.paired(offset, self.aligned.experiment) / self.aligned.space.scale
-        )
+        """Return a Gaussian's offset at the observations (sets, N), where a simulator's stored outputs lie already."""
+        if offset is None or offset.ndim == 2:
+            return offset
+        return self.readout.paired(offset, self.aligned.experiment) / self.aligned.space.scale
 
     def basis(self, basis: np.ndarray) -> np.ndarray:
         """Return a Gaussian's own basis at the observations, with D beside it (sets, N, latents)."""
@@ -233,7 +243,6 @@ class ObservationModel:
                 reduced = projection.reduce(noise_precision, self.offset(offset))
             else:
                 seen = self.offset(np.zeros(basis.shape[:-1]) if offset is None else offset)
-                assert seen is not None
                 reduced = projection.reduce_on(noise_precision, seen, self.basis(basis))
             terms.append(log_weight + observed_logp(projection, reduced, mean, covariance))
         return terms

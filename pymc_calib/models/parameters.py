@@ -34,7 +34,17 @@ from pymc_calib.storage.records import Record
 _OUR_NAMES = (
     *("rho", "log_beta", "weight_precision", "nugget_precision", "residual_precision", "noise_precision"),
     *("discrepancy_rho", "discrepancy_log_beta", "discrepancy_precision", "emulator_draw", "modular"),
-    *("component", "input", "control", "noise_group", "record", "likelihood", "bounds"),
+    *(
+        "component",
+        "input",
+        "control",
+        "noise_group",
+        "record",
+        "likelihood",
+        "bounds",
+        "outputs",
+        "observation",
+    ),
     *(
         "noise_sd",
         "noise_growth",
@@ -213,8 +223,8 @@ class _Adder:
         values = self._inputs.to_values({name: np.atleast_1d(value)}, [name])
         if self._inputs.outside(self._inputs.values_to_unit(values, [name]), [name]):
             raise ValueError(
-                f"parameters fixes {name!r} at {value}, outside its bounds {self._inputs.bounds[name]}, where the "
-                "emulator knows nothing. Check the units, or add runs that cover it."
+                f"parameters fixes {name!r} at {value}, outside its bounds {self._inputs.bounds[name]}. Check the "
+                "units, or widen the bounds. An emulator then needs runs that cover them."
             )
         return values.reshape(np.shape(value))
 

@@ -46,7 +46,7 @@ class Experiments:
     @classmethod
     def at(cls, measured: Measured, controls: Any) -> Self:
         """Return an experiment for each row of ``controls``, or with None the observed ones."""
-        aligned, space = measured.aligned, measured.ensemble.inputs
+        aligned, space = measured.aligned, measured.inputs
         if controls is None:
             return cls(measured, measured.controls, measured.labels, aligned.experiment, are_observed=True)
         if not aligned.control_names:
@@ -74,7 +74,7 @@ class Experiments:
         """Draw one output against the one control that varies, or else against the experiments."""
         quantity.prepare(ax)
         measured, values = self.measured, self.controls
-        aligned, space = measured.aligned, measured.ensemble.inputs
+        aligned, space = measured.aligned, measured.inputs
         entries, _ = panel.place(aligned.index)
         varying = np.flatnonzero(np.ptp(values, axis=0)) if values.shape[1] > 1 else range(values.shape[1])
         if len(varying) == 1 and len(np.unique(values, axis=0)) == len(values):
@@ -101,7 +101,7 @@ class Experiments:
         own = self.of_entry[entries] == experiment
         observed = (aligned.values - quantity.less)[entries[own]]
         norm = CenteredNorm() if quantity.is_difference else LogNorm() if quantity.is_log else Normalize()
-        norm.autoscale_None(np.append(median, observed))
+        norm.autoscale_None(np.append(median[~np.isnan(median)], observed))
         style = {"norm": norm, "cmap": "RdBu_r" if quantity.is_difference else "viridis"}
         panel.shade(axes[0], median, "median; circles: observed", **style)
         is_new = self.measured.is_held_out(entries[own])
@@ -120,7 +120,8 @@ def _same(unit: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 def _band(ax: Axes, x: np.ndarray, band: np.ndarray, colour: Any, n_bars: int) -> None:
     """Draw a ribbon, or separate bars if the axis holds ``n_bars`` of them."""
-    lower, median, upper = band
+    is_known = ~np.isnan(band).any(axis=0)
+    x, (lower, median, upper) = x[is_known], band[:, is_known]
     if n_bars:
         width = np.clip(120 / n_bars, 1.5, 12)
         ax.vlines(x, lower, upper, color=colour, alpha=0.35, lw=width)

@@ -155,7 +155,7 @@ def runs(
     ensemble, fit = ensemble_of(ensemble, name, "runs")
     aligned = fit.observed.aligned if fit and fit.observed else None
     aligned = aligned if observations is None else align(observations, ensemble.inputs, ensemble.output_space)
-    measured = None if aligned is None else Measured(ensemble, aligned)
+    measured = None if aligned is None else Measured(ensemble.inputs, aligned)
     panels = panels_of(ensemble.index, series, output_sizes(ensemble))
     mark: dict[str, Any] = {} if any(panel.is_curve for panel in panels) else {"marker": ".", "linestyle": ""}
     entries = {"runs": Line2D([], [], color=MUTED, **mark)}

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from pymc_calib.data.alignment import AlignedObservations
-from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.plots.canvas import evenly
 
@@ -28,7 +27,7 @@ _MOST_LEGEND_ENTRIES = 8
 class Measured:
     """Aligned observations, back in the user's units. The last ``n_held_out`` are drawn hollow."""
 
-    ensemble: Ensemble
+    inputs: InputSpace
     aligned: AlignedObservations
     n_held_out: int = 0
 
@@ -45,7 +44,7 @@ class Measured:
     @cached_property
     def controls(self) -> np.ndarray:
         """Each experiment's controls, with a category as its code."""
-        names, space = self.aligned.control_names, self.ensemble.inputs
+        names, space = self.aligned.control_names, self.inputs
         if not names:
             return self.aligned.unit_controls
         return space.to_values(space.from_unit(self.aligned.unit_controls, names), names)
@@ -54,7 +53,7 @@ class Measured:
     def labels(self) -> list[str]:
         """Each experiment's own label if the user gave one, and otherwise its controls."""
         own = self.aligned.experiment_labels
-        settings = control_labels(self.ensemble.inputs, self.aligned.control_names, self.controls)
+        settings = control_labels(self.inputs, self.aligned.control_names, self.controls)
         if own == tuple(range(len(own))) and all(settings) and len(set(settings)) == len(own):
             return settings
         return [UNNAMED] if own == (0,) else [f"experiment {label}" for label in own]

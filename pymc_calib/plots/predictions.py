@@ -13,6 +13,7 @@ from matplotlib.patches import Patch
 from pymc_calib.analysis.check.held_out import HeldOut, aligned_with
 from pymc_calib.analysis.prediction import predict
 from pymc_calib.data.aliases import Table
+from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import warn
 from pymc_calib.data.observations import Observations
 from pymc_calib.models.fit import Fit
@@ -22,9 +23,11 @@ from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, dot, legend
 from pymc_calib.plots.panels import MOST_PANELS, Panel, Series, one_each, panels_of
 from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import calibration_of, output_sizes
+from pymc_calib.simulators.batches import AnySimulator
 
 _DRAWS = (100, 500)
 _MOST_NUMBERS = 10_000_000
+_MOST_CALLS = 4000  # Of a simulator with no emulator: as many as `predict` makes for one experiment.
 _MOST_EXPERIMENTS = 24
 _MOST_MAPPED_EXPERIMENTS = 3
 _SWEEP_POINTS = 40
@@ -37,6 +40,7 @@ def prediction(
     controls: Table | None = None,
     series: Series = None,
     probability: float = 0.9,
+    simulator: AnySimulator | None = None,
     random_seed: int | np.random.Generator | None = 0,
     name: str | None = None,
     figure: FigureBase | None = None,
@@ -60,6 +64,8 @@ def prediction(
         Which series or labelled outputs to draw; by default all.
     probability
         The mass of each equal-tailed band.
+    simulator
+        As in :func:`~pymc_calib.predict`. Without it, a reopened result is drawn at the observed entries alone.
     random_seed
         Fixes the predictive draws.
     name, figure
@@ -90,33 +96,42 @@ def prediction(
     >>> pmc.plots.prediction(idata).shape
     (1, 2)
     """
-    fit = calibration_of(idata, name, "prediction")
+    fit = calibration_of(idata, name, "prediction", simulator)
     if not isinstance(probability, float | np.floating) or not 0 < probability < 1:
         raise ValueError(f"probability is {probability!r}, but must lie between 0 and 1, such as 0.9.")
-    ensemble, measured = fit.forward.ensemble, Measured(fit.forward.ensemble, fit.calibration.aligned)
+    inputs, space, measured = (
+        fit.forward.inputs,
+        fit.forward.outputs,
+        Measured(fit.forward.inputs, fit.calibration.aligned),
+    )
+    is_stored_only = bool(fit.simulated and fit.simulated.forward.function is None and controls is None)
     rng, held_out = np.random.default_rng(random_seed), None
     if observations is not None:
         count = len(aligned_with(fit, observations).values)
-        held_out = HeldOut(
-            replace(fit, posterior=fit.posterior.isel(draw=_thinning(fit, count))), observations, rng
-        )
-        measured = Measured(ensemble, held_out.joined(), count)
-    panels = [panel.thinned() for panel in panels_of(ensemble.index, series, output_sizes(ensemble))]
+        held_out = HeldOut(_thinned(fit, count, len(observations.experiment_labels)), observations, rng)
+        measured = Measured(inputs, held_out.joined(), count)
+    index = _observed_points(fit) if is_stored_only else space.index
+    panels = [panel.thinned() for panel in panels_of(index, series, _sizes(fit, index))]
     rows = np.concatenate([panel.rows for panel in panels])
-    are_single = len(rows) == len(set(ensemble.index.series[rows])) <= MOST_PANELS
+    are_single = len(rows) == len(set(index.series[rows])) <= MOST_PANELS
     against_controls = are_single and (len(measured.labels) > 1 or bool(measured.aligned.control_names))
     if against_controls:
         panels = [single for panel in panels for single in one_each(panel)]
-        controls = _sweep(fit) if controls is None else controls
+        controls = _sweep(fit) if controls is None and not is_stored_only else controls
     experiments, aligned = Experiments.at(measured, controls), measured.aligned
     if controls is None and len(aligned.unit_controls) > fit.calibration.n_experiments:
-        controls = ensemble.inputs.from_unit(aligned.unit_controls, aligned.control_names)
+        controls = inputs.from_unit(aligned.unit_controls, aligned.control_names)
     shown = np.arange(0) if against_controls else _shown(experiments, panels)
 
     size = max(len(experiments.labels) * len(rows), len(measured.aligned.values))
-    thinned = idata.isel(draw=_thinning(fit, size))
-    draws = predict(thinned, controls=controls, index=ensemble.index.take(rows), random_seed=rng, name=name)
-    fitted = np.median(predict(thinned, random_seed=rng, name=name)["simulator"], axis=(0, 1))
+    thinned: Any = _thinned(fit, size, 0 if is_stored_only else len(experiments.labels))
+    if is_stored_only:
+        seen = predict(thinned, random_seed=rng)
+        draws = _by_experiment(fit, seen, index.take(rows))
+    else:
+        draws = predict(thinned, controls=controls, index=index.take(rows), random_seed=rng)
+        seen = predict(thinned, random_seed=rng)
+    fitted = np.median(seen["simulator"], axis=(0, 1))
     marks = {}
     if held_out:
         fitted = np.append(
@@ -131,7 +146,10 @@ def prediction(
     axes = grid(figure, sum(heights), len(quantities))
     for panel, block in zip(panels, np.split(axes, np.cumsum(heights)[:-1]), strict=True):
         for column, whole in zip(block.T, quantities, strict=True):
-            is_log = bool(ensemble.output_space.log[panel.rows].all()) and not whole.is_difference
+            is_log = (
+                bool(space.log[np.isin(space.index.series, index.series[panel.rows])].all())
+                and not whole.is_difference
+            )
             quantity = replace(whole, band=whole.band[..., np.isin(rows, panel.rows)], is_log=is_log)
             if against_controls:
                 experiments.along_controls(column[0], panel, quantity)
@@ -145,9 +163,38 @@ def prediction(
     return axes
 
 
-def _thinning(fit: Fit, numbers_per_draw: int) -> slice:
-    return slice(
-        None, None, math.ceil(math.prod(fit.shape) / np.clip(_MOST_NUMBERS // numbers_per_draw, *_DRAWS))
+def _thinned(fit: Fit, numbers_per_draw: int, calls_per_draw: int) -> Fit:
+    count = _MOST_NUMBERS // numbers_per_draw
+    if fit.simulated and calls_per_draw:
+        count = min(count, _MOST_CALLS // calls_per_draw)
+    step = math.ceil(math.prod(fit.shape) / np.clip(count, *_DRAWS))
+    return replace(fit, posterior=fit.posterior.isel(draw=slice(None, None, step)))
+
+
+def _observed_points(fit: Fit) -> OutputIndex:
+    index = fit.calibration.aligned.index
+    return index.take(np.unique(index.rows_of(index)))
+
+
+def _sizes(fit: Fit, index: OutputIndex) -> np.ndarray:
+    """Return how large each output is: in the runs, or else where its series was observed."""
+    if (runs := fit.runs) is not None:
+        return output_sizes(runs)
+    aligned, sizes = fit.calibration.aligned, np.zeros(fit.forward.outputs.index.series.max() + 1)
+    np.maximum.at(sizes, aligned.index.series, np.abs(aligned.values))
+    return sizes[index.series]
+
+
+def _by_experiment(fit: Fit, seen: xr.Dataset, points: OutputIndex) -> xr.Dataset:
+    """Spread draws at the observed entries over the experiments and some of those ``points``, with NaN elsewhere."""
+    assert fit.simulated
+    positions = fit.simulated.positions(points, np.arange(fit.calibration.n_experiments)[:, None])
+    dims = ("chain", "draw", "experiment", "output")
+    return xr.Dataset(
+        {
+            name: (dims, np.where(positions >= 0, own.to_numpy()[..., positions], np.nan))
+            for name, own in seen.items()
+        }
     )
 
 

@@ -12,24 +12,31 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names
 from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.simulators.batches import AnySimulator
 
 type Names = str | Sequence[str] | None
 
 
-def fit_of(result: Any, name: str | None, plot: str, valid: str = "a sampled result or an Emulator") -> Fit:
+def fit_of(
+    result: Any,
+    name: str | None,
+    plot: str,
+    valid: str = "a sampled result or an Emulator",
+    simulator: AnySimulator | None = None,
+) -> Fit:
     if not isinstance(result, xr.DataTree | Emulator):
         raise TypeError(
             f"plots.{plot} takes {valid}, not {type(result).__name__}. A sampled result is the whole DataTree "
             "that sample returns, or that xarray.open_datatree reads back."
         )
-    return read_fit(result, name)
+    return read_fit(result, name, simulator)
 
 
-def calibration_of(result: Any, name: str | None, plot: str) -> Fit:
+def calibration_of(result: Any, name: str | None, plot: str, simulator: AnySimulator | None = None) -> Fit:
     valid = "the sampled result of a calibration_model"
     if isinstance(result, Emulator):
         raise TypeError(f"plots.{plot} takes {valid}, not an Emulator.")
-    fit = fit_of(result, name, plot, valid)
+    fit = fit_of(result, name, plot, valid, simulator)
     if fit.observed is None:
         raise ValueError(
             f"plots.{plot} takes the result of a calibration_model, but this is an emulator with no observations. "

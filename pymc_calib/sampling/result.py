@@ -9,6 +9,7 @@ import pymc as pm
 import xarray as xr
 from pymc.backends.arviz import find_constants, find_observations
 
+from pymc_calib.models.direct.fresh import remember_simulators
 from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
 from pymc_calib.sampling.rows import statistics_in, variables_in
 from pymc_calib.storage.formats import stamp
@@ -28,11 +29,13 @@ _LONGEST_NUMBERED = 10_000
 def describe_model(model: pm.Model) -> Record:
     """Return all that a result holds besides the draws."""
     _check_names(model)
+    constant_data = {name: np.asarray(value) for name, value in find_constants(model).items()}
+    remember_simulators(model, constant_data)
     return {
         "free_variables": [variable.name for variable in model.free_RVs],
         "dims": {name: list(dims) for name, dims in model.named_vars_to_dims.items()},
         "coords": {dim: _storable(labels) for dim, labels in model.coords.items() if labels is not None},
-        "constant_data": {name: np.asarray(value) for name, value in find_constants(model).items()},
+        "constant_data": constant_data,
         "observed_data": {name: np.asarray(value) for name, value in find_observations(model).items()},
     }
 

@@ -19,13 +19,19 @@ from pymc_calib.analysis.pointwise import observation_coords, read_calibration
 from pymc_calib.data.observations import Observations
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.leave_one_out import Residuals
+from pymc_calib.models.fit import Fit
+from pymc_calib.simulators.batches import AnySimulator
 
 _FEWEST_DRAWS, _MOST_DRAWS, _MOST_RESIDUALS = 50, 250, 5_000_000  # Only means over the draws are needed.
 _LARGE_SHARE = 1 / 3  # Removing it would then narrow the posterior by about a fifth.
 
 
 def check(
-    idata: xr.DataTree, *, observations: Observations | None = None, name: str | None = None
+    idata: xr.DataTree,
+    *,
+    observations: Observations | None = None,
+    simulator: AnySimulator | None = None,
+    name: str | None = None,
 ) -> CalibrationCheck:
     """Check a calibration, and say what to try about each thing found.
 
@@ -40,6 +46,8 @@ def check(
         The result of a calibration model. Of any other PyMC model, only the convergence is checked.
     observations
         Measurements that the fit has not seen. Their coverage, errors and log score go in ``held_out``.
+    simulator
+        As in :func:`predict`. Only new ``observations`` take calls.
     name
         Which ensemble, if the model had several. Convergence is judged for the whole model.
 
@@ -73,19 +81,16 @@ def check(
     True
     """
     if kind_of(idata, name) == "model":
-        if observations is not None:
+        if observations is not None or simulator is not None:
             raise ValueError(
-                "Only a calibration_model can predict observations=. For a model of your own, use "
+                "Only a calibration_model takes observations= or simulator=. For a model of your own, use "
                 "pm.sample_posterior_predictive."
             )
         return check_model(idata)
-    return _check_calibration(idata, observations, name)
+    return _check_calibration(idata, read_calibration(idata, name, simulator), observations)
 
 
-def _check_calibration(
-    idata: xr.DataTree, observations: Observations | None, name: str | None
-) -> CalibrationCheck:
-    fit = read_calibration(idata, name)
+def _check_calibration(idata: xr.DataTree, fit: Fit, observations: Observations | None) -> CalibrationCheck:
     count = np.clip(_MOST_RESIDUALS // len(fit.calibration.aligned.values), _FEWEST_DRAWS, _MOST_DRAWS)
     step = math.ceil(math.prod(fit.shape) / count)
     thinned = replace(fit, posterior=fit.posterior.isel(draw=slice(0, None, step)))
@@ -112,7 +117,9 @@ def _check_calibration(
     taken = {*sources, *table.data_vars}
     coords = {f"{key}_" if key in taken else key: own for key, own in observation_coords(fit).items()}
     findings = check_convergence(idata)
-    findings += of_held_out + of_reach + of_errors + of_evidence + of_parameters + _emulator_findings(share)
+    findings += (
+        of_held_out + of_reach + of_errors + of_evidence + of_parameters + _emulator_findings(fit, share)
+    )
     findings += check_grid(fit, variances.sum(axis=0))
     findings += check_runs(fit)
     findings.sort(key=lambda finding: not finding.is_warning)
@@ -120,9 +127,15 @@ def _check_calibration(
     return CalibrationCheck(findings, parameters, noise, table, share, evidence, held_out)
 
 
-def _emulator_findings(share: xr.DataArray) -> list[Finding]:
+def _emulator_findings(fit: Fit, share: xr.DataArray) -> list[Finding]:
     if (own := float(share.sel(source="emulator"))) <= _LARGE_SHARE:
         return []
+    if fit.simulated:
+        message = (
+            f"Interpolating between the simulator's outputs adds {own:.0%} of the observations' variance. Have it "
+            "report on a finer grid, or where the observations lie."
+        )
+        return [Finding("coarse_grid", message, is_warning=False)]
     message = (
         f"The emulator adds {own:.0%} of the observations' variance, so a better one would narrow the posterior. "
         "`validate` says whether it needs more components or more runs, and `next_runs` where to put them."

@@ -107,8 +107,9 @@ def _bound_findings(fit: Fit, entries: list[_Entry]) -> list[Finding]:
                 own = pressed if np.median(distance) < _PRESSED_ON_BOUND else near
                 own[entry.label] = f"{entry.label} ({side}, {fit.forward.inputs.bounds[entry.name][end]:.4g})"
     remedy = (
-        "Unless that is a physical limit, add runs beyond it. If such values make no sense, the parameter is "
-        "making up for something else: check the units, and whether the simulator is biased."
+        f"Unless that is a physical limit, {'widen the bounds' if fit.simulated else 'add runs beyond it'}. If such "
+        "values make no sense, the parameter is making up for something else: check the units, and whether the "
+        "simulator is biased."
     )
     return [
         Finding(

@@ -25,16 +25,11 @@ _FEWEST_GRID_POINTS = 4
 def check_reach(fit: Fit) -> tuple[np.ndarray, list[Finding]]:
     """Return whether each observation is reachable on its own, and a finding if some are not."""
     aligned, reach = fit.calibration.aligned, _Reach(fit)
-    points = fit.unit_points[
-        np.unravel_index(spaced(fit.shape[0] * fit.shape[1], _POSTERIOR_POINTS), fit.shape)
-    ]
-    for experiment in range(fit.calibration.n_experiments):
-        reach.visit(experiment, points[:, experiment])
-    doubtful = np.unique(aligned.experiment[reach.gaps() > 0])
-    for experiment in doubtful:
-        reach.search(
-            experiment, points[0, experiment], max(_SEARCH_POINTS // len(doubtful), _FEWEST_SEARCH_POINTS)
-        )
+    if fit.simulated:  # What was seen while building and sampling serves, so that no call is needed.
+        seen = np.vstack([fit.calling["reach"], *fit.simulated.standardised])
+        reach.take_in(np.arange(seen.shape[1]), seen, 0.0)
+    else:
+        _explore(fit, reach)
     gaps = reach.gaps()
     worst = np.argsort(-gaps)[: (gaps > 0).sum()]
     if not len(worst):
@@ -49,11 +44,27 @@ def check_reach(fit: Fit) -> tuple[np.ndarray, list[Finding]]:
         if fit.calibration.discrepancy is None and not fit.calibration.form.process
         else "accept that the discrepancy carries them"
     )
+    tried, widen = (
+        (" that was tried", "widen the bounds") if fit.simulated else ("", "add runs with wider bounds")
+    )
     message = (
-        f"No value of the parameters brings the simulator near {counted(len(worst), 'observation')}: "
-        f"{first_few(texts)}. Check the units and the index, add runs with wider bounds, or {remedy}."
+        f"No value of the parameters{tried} brings the simulator near {counted(len(worst), 'observation')}: "
+        f"{first_few(texts)}. Check the units and the index, {widen}, or {remedy}."
     )
     return gaps <= 0, [Finding("out_of_reach", message, tuple(aligned.kept[worst].tolist()))]
+
+
+def _explore(fit: Fit, reach: "_Reach") -> None:
+    points = fit.unit_points[
+        np.unravel_index(spaced(fit.shape[0] * fit.shape[1], _POSTERIOR_POINTS), fit.shape)
+    ]
+    for experiment in range(fit.calibration.n_experiments):
+        reach.visit(experiment, points[:, experiment])
+    doubtful = np.unique(fit.calibration.aligned.experiment[reach.gaps() > 0])
+    for experiment in doubtful:
+        reach.search(
+            experiment, points[0, experiment], max(_SEARCH_POINTS // len(doubtful), _FEWEST_SEARCH_POINTS)
+        )
 
 
 class _Reach:
@@ -85,11 +96,15 @@ class _Reach:
         own = np.flatnonzero(self._data.experiment == experiment)
         for rows in np.array_split(own, 1 + len(own) // _ROWS_PER_CHUNK):
             (mean, variance), scale = self._outputs.deviations(marginals, rows), self._scale[rows]
-            mean, sd = mean / scale, np.sqrt(variance / scale**2 + self._variance[rows])
-            for ends, room in ((self.means, 0), (self._ends, surprising_score(len(self._variance)) * sd)):
-                ends[0, rows] = np.fmin(ends[0, rows], np.fmin.reduce(mean - room))
-                ends[1, rows] = np.fmax(ends[1, rows], np.fmax.reduce(mean + room))
+            self.take_in(rows, mean / scale, variance / scale**2)
         return marginals
+
+    def take_in(self, rows: np.ndarray, mean: np.ndarray, variance: np.ndarray | float) -> None:
+        """Widen the ends of some observations to standardised predictions (points, rows)."""
+        sd = np.sqrt(variance + self._variance[rows])
+        for ends, room in ((self.means, 0), (self._ends, surprising_score(len(self._variance)) * sd)):
+            ends[0, rows] = np.fmin(ends[0, rows], np.fmin.reduce(mean - room))
+            ends[1, rows] = np.fmax(ends[1, rows], np.fmax.reduce(mean + room))
 
     def search(self, experiment: int, start: np.ndarray, count: int) -> None:
         """Visit points all over the parameters' box, then the corners that their trends point to."""

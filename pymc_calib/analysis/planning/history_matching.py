@@ -24,6 +24,7 @@ from pymc_calib.data.pairing import at_entries
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.models.observation_model import ObservationModel
+from pymc_calib.simulators.batches import AnySimulator
 
 # Time grows with the draws, and the search takes many thousands of points.
 _HYPER_DRAWS = 4
@@ -41,6 +42,7 @@ def history_match(
     inputs: Table | None = None,
     n_points: int = 4096,
     draws: int = 500,
+    simulator: AnySimulator | None = None,
     random_seed: int | np.random.Generator | None = None,
     name: str | None = None,
 ) -> xr.Dataset:
@@ -71,6 +73,8 @@ def history_match(
         the rest in steps, so the share may be far below ``1 / n_points``.
     draws
         The number of draws from what is left.
+    simulator
+        As in :func:`predict`. Each point then takes a call for each experiment, and a failed one is ruled out.
     random_seed
         Fixes the points and the draws.
     name
@@ -107,7 +111,7 @@ def history_match(
     >>> match["not_ruled_out"].mean("draw").values.round(1)
     array([0.4, 0.5])
     """
-    fit, rng = read_fit(idata, name), np.random.default_rng(random_seed)
+    fit, rng = read_fit(idata, name, simulator), np.random.default_rng(random_seed)
     n_points, draws = checked_count("n_points", n_points, least=64), checked_count("draws", draws)
     if cutoff is not None and not (isinstance(cutoff, Real) and 0 < cutoff < np.inf):
         raise ValueError(f"cutoff is {cutoff!r}, but must be a positive number, such as 3.")
@@ -250,6 +254,7 @@ class _Implausibility:
                 (mean, variance), scale = outputs.deviations(marginals, chunk), aligned.space.scale[chunk]
                 sd = np.sqrt(variance / scale**2 + (self._variance[chunk] + 1e-24))
                 distance = np.abs(mean / scale - aligned.standardised[chunk]) / sd
+                distance[np.isnan(distance)] = np.inf
                 worst, counts[chunk] = (
                     np.maximum(worst, distance.max(axis=1)),
                     (distance > self._cutoff).sum(axis=0),

@@ -1,0 +1,1 @@
+"""Calibration with the simulator itself inside the sampler, and no emulator."""
