@@ -168,7 +168,7 @@ def _batches(count: int, numbers_per_set: int) -> list[slice]:
 
 def _of_sets(whole: Gaussian, at: slice) -> Gaussian:
     mean, covariance, *others = whole
-    rest: list[Any] = [own[at] if np.ndim(own) else own for own in others]
+    rest: list[Any] = [own[at] if isinstance(own, np.ndarray) and own.ndim else own for own in others]
     return Gaussian(np.ascontiguousarray(mean[:, at]), np.ascontiguousarray(covariance[:, at]), *rest)
 
 
