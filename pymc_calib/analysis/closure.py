@@ -134,12 +134,14 @@ def _folds(runs: Ensemble, chosen: np.ndarray, rng: np.random.Generator) -> np.n
 def _design_prior(runs: Ensemble, given: InputPrior) -> tuple[InputPrior, np.ndarray]:
     """Return a prior with the runs' own marginals, and log weights (inputs, bins) on the shares of its cube.
 
-    A constraint bends the marginals, and the weights rake them back (Deming and Stephan, 1940).
+    A constraint bends the marginals, and the weights rake them back (Deming and Stephan, 1940). That holds for an
+    input that the design spreads evenly too, as when it is drawn first and the others are drawn to suit it.
     """
     inputs, draws = runs.inputs, {}
+    bent = set(given.constraint.names) - set(given.whole)
     for name in inputs.bounds:
         unit = np.sort(runs.unit_design[:, inputs.find(name)])
-        if np.abs(unit - np.linspace(0, 1, len(unit))).max() * math.sqrt(len(unit)) > _UNEVEN:
+        if name in bent or np.abs(unit - np.linspace(0, 1, len(unit))).max() * math.sqrt(len(unit)) > _UNEVEN:
             knots = np.quantile([0.0, *unit, 1.0], np.linspace(0, 1, _KNOTS))
             draws[name] = inputs.unit_to_values(knots, [name])[:, 0]
     prior = InputPrior(inputs, given.constraint, draws, [name for name in given.whole if name not in draws])

@@ -8,6 +8,9 @@ from matplotlib.figure import FigureBase
 from pymc_calib.plots.canvas import ACCENT, MAIN, MUTED, flowing_grid, title
 from pymc_calib.plots.sources import Names, checked_analysis, chosen
 
+# If the largest true value is this many times their median, a linear axis heaps most of them at its end.
+_CROWDED = 20
+
 
 def closure(result: xr.Dataset, *, inputs: Names = None, figure: FigureBase | None = None) -> np.ndarray:
     """Draw the coverage of intervals of every probability, and each input's intervals against its true values.
@@ -77,7 +80,8 @@ def _intervals(ax: Axes, own: xr.Dataset) -> None:
     ax.scatter(own["truth"], own["mean"], s=9, c=colours, zorder=3)
     ends = [float(own["truth"].min()), float(own["truth"].max())]
     ax.plot(ends, ends, color="black", lw=0.8)
-    scale = "log" if own["log"] else "linear"
+    is_crowded = min(ends[0], float(own["lower"].min())) > 0 and _CROWDED * own["truth"].median() < ends[1]
+    scale = "log" if own["log"] or is_crowded else "linear"
     ax.set(xlabel="true", ylabel="inferred", xscale=scale, yscale=scale)
-    if not own["log"]:
-        ax.locator_params(nbins=5)
+    if scale == "linear":
+        ax.locator_params(nbins=4)

@@ -7,6 +7,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_calib as pmc
+from pymc_calib.analysis.closure import _design_prior, _posterior
 from pymc_calib.analysis.shapley import Redraws, dependent_indices
 from pymc_calib.data.constraints import Constraint
 from pymc_calib.data.input_prior import InputPrior
@@ -166,6 +167,15 @@ def test_a_constraint_holds_at_every_control(emulator):
 def test_a_control_far_outside_its_bounds_is_refused(emulator):
     with pytest.raises(ValueError, match="outside its bounds"):
         pmc.calibration_model(emulator, pmc.Observations(T, index=T, sd=0.1, controls={"b": 1.15}))
+
+
+def test_closure_takes_an_even_input_as_even_although_a_constraint_would_bend_it():
+    rng = np.random.default_rng(0)
+    a, share = stats.qmc.LatinHypercube(2, rng=rng).random(200).T
+    runs = pmc.Ensemble({"a": a, "b": a * share}, a + share, bounds=BOX)
+    given = InputPrior(runs.inputs, Constraint.of(lambda p: p["b"] < p["a"], runs.inputs))
+    draws = np.vstack([_posterior(None, *_design_prior(runs, given), rng) for _ in range(8)])
+    np.testing.assert_allclose(np.quantile(draws[:, 0], [0.1, 0.5]), [0.1, 0.5], atol=0.04)
 
 
 @pytest.mark.slow
