@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pymc_calib.data.ensemble import Ensemble
+from pymc_calib.data.messages import warn
 from pymc_calib.forward.corruption import complete_outputs
 from pymc_calib.gp.screening import LeftOut, left_out
 
@@ -14,11 +15,19 @@ _WELL_EXPLAINED, _PARTLY_EXPLAINED = 0.1, 0.5
 _FAR_BETTER, _LEAST_GAIN = 0.3, 9.0
 # With fewer runs, or fewer for each input, a sound ensemble may show no dependence either.
 _FEWEST_RUNS, _RUNS_PER_INPUT = 35, 4
+# Noise, or a wiggly function, can hide in the runs unless there are so many in all, and along each input.
+_DENSE_RUNS, _DENSE_ALONG_AN_INPUT = 100, 5
+# Outputs are orderly if a quarter of their components hold this share of the variance; noise leaves far more to the
+# rest. If the first holds nearly all, they are one number in effect, whose values alone show no order.
+_ORDERLY_SHARE, _SINGLE_SHARE = 0.9, 0.999
 _MOST_RUNS, _SHUFFLES, _RISK = 200, 299, 0.01
 
 
 def refuse_wrong_pairing(runs: Ensemble, points: np.ndarray, first: LeftOut) -> None:
-    """Raise an error if another order of the outputs fits far better, or if they depend on no input."""
+    """Raise an error if another order of the outputs fits far better, or if they depend on no input but should.
+
+    A hard or noisy simulator can look as a shuffled table does. Its posterior is honestly wide, so it gets a warning.
+    """
     from scipy.stats import rankdata
 
     if first.unexplained < _WELL_EXPLAINED:
@@ -33,12 +42,32 @@ def refuse_wrong_pairing(runs: Ensemble, points: np.ndarray, first: LeftOut) -> 
     if min(unexplained, first.unexplained) < _PARTLY_EXPLAINED:
         return
     is_enough = runs.n_runs >= max(_FEWEST_RUNS, _RUNS_PER_INPUT * points.shape[1])
-    if is_enough and runs.sd is None and not _are_related(points, ranks) and not _has_trend(points, ranks):
+    if not is_enough or runs.sd is not None or _are_related(points, ranks) or _has_trend(points, ranks):
+        return
+    # A noisy factor on a whole run hides the inputs, except in its shape.
+    values = runs.outputs[:, ~np.isnan(runs.outputs).any(axis=0)]
+    shapes = rankdata((values / (np.abs(values).max(axis=1, keepdims=True) + 1e-300)).round(9), axis=0)
+    if values.shape[1] > 1 and left_out(points[rows], shapes[rows]).unexplained < _PARTLY_EXPLAINED:
+        return
+    finding = f"The outputs show no dependence on any input, over {runs.n_runs:,} runs"
+    remedy = "Sort both tables by the runs' numbers, or label the rows of both with them."
+    is_dense = runs.n_runs >= max(_DENSE_RUNS, _DENSE_ALONG_AN_INPUT ** points.shape[1])
+    if is_dense or _are_orderly(complete_outputs(runs)[rows]):
         raise ValueError(
-            f"The outputs show no dependence on any input, over {runs.n_runs:,} runs, so the rows of the design and "
-            "the outputs probably don't belong together. Sort both tables by the runs' numbers, or label the rows of "
-            "both with them. If they are paired rightly, and the runs are mostly noise, give Ensemble(sd=)."
+            f"{finding}, so the rows of the design and the outputs probably don't belong together. {remedy} If they "
+            "are paired rightly, and the runs are mostly noise, give Ensemble(sd=)."
         )
+    warn(
+        f"{finding}, so the emulator can say little. A noisy or wiggly simulator needs more runs. Or the rows of the "
+        f"design and the outputs don't belong together. {remedy}"
+    )
+
+
+def _are_orderly(outputs: np.ndarray) -> bool:
+    """Whether the outputs, in whatever order, look like smooth functions of a few numbers."""
+    variances = np.linalg.svd(outputs - outputs.mean(axis=0), compute_uv=False) ** 2
+    shares = np.append(0.0, variances.cumsum() / variances.sum())
+    return bool(shares[1] < _SINGLE_SHARE and shares[len(variances) // 4] > _ORDERLY_SHARE)
 
 
 def _named_orders(count: int) -> dict[str, np.ndarray]:
