@@ -86,6 +86,31 @@ def test_understated_errors_are_a_misfit_although_the_multiplier_absorbs_them(em
     assert "multiplier absorbs" in report.findings[0].message
 
 
+def test_a_misfit_with_a_stated_covariance_is_not_told_to_state_one(emulator):
+    values = data(sd=0.7 * SD) + 0.5 * (TIME - 0.5) ** 2
+    draws = line_result(emulator, values)["posterior"].to_dataset().isel(chain=0)
+    observations = pmc.Observations(values, index=TIME, cov=SD**2 * np.eye(30))
+    model = pmc.calibration_model(emulator, observations, discrepancy=None)
+    report = pmc.check(result_at(model, **{name: own.values for name, own in draws.items()}))
+    (message,) = [own.message for own in report.findings if own.kind == "misfit"]
+    assert "Check the stated correlations" in message and "cov=" not in message
+
+
+def test_a_misfit_of_labelled_outputs_names_the_worst_label():
+    labels, a = ["mass", "speed", "heat", "size"], np.linspace(0, 1, 12)
+    runs = pmc.Ensemble({"a": a}, np.outer(a, np.ones(4)), index=labels)
+    observations = pmc.Observations([0.5, 0.5, 0.9, 0.5], index=labels, sd=SD)
+    model = pmc.calibration_model(runs, observations, discrepancy=None)
+    draws = {
+        "a": np.random.default_rng(0).normal(0.6, SD / 2, 200),
+        "calib_noise_precision": np.ones((200, 1)),
+    }
+    (message,) = [
+        own.message for own in pmc.check(result_at(model, **draws)).findings if own.kind == "misfit"
+    ]
+    assert "The worst is 'heat'" in message and "kernels" not in message
+
+
 def test_errors_are_judged_with_a_multiplier_that_the_user_fixed(emulator):
     assert "misfit" not in found(
         line_result(emulator, data(sd=3 * SD), priors=pmc.Priors(noise_precision=1 / 9))
