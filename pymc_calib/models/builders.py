@@ -22,7 +22,7 @@ from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
-from pymc_calib.models.error_choice import choose_errors
+from pymc_calib.models.error_choice import choose_errors, refuse_unspread
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_record, read_fit, stored_names
 from pymc_calib.models.hyperparameters import Hyperparameters
@@ -354,6 +354,7 @@ def add_variables(
         else (None, {"parameters": {}, "prior_draws": {}})
     )
     if observed:
+        refuse_unspread(observed, forward, stored, region or Region())
         chosen = choose_errors(
             observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
         )

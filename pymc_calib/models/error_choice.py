@@ -17,7 +17,8 @@ from scipy import optimize
 from scipy.linalg import solve_triangular
 from scipy.sparse import csr_array, eye_array
 
-from pymc_calib.data.input_prior import InputPrior, points_within
+from pymc_calib.data.input_prior import InputPrior, Violation, points_within
+from pymc_calib.data.messages import listed
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.pairing import in_order
 from pymc_calib.forward.model import ForwardModel
@@ -39,6 +40,7 @@ _FEWEST_ROWS = 128  # A dense factor of so many is within that budget.
 _NUMBERS_PER_BATCH = 400_000
 # In shares of a parameter's prior: a difference, and how near its end the best fit counts as held there.
 _STEP, _AT_END = 1e-5, 1e-4
+_POINTS_ON_A_STEP = 200  # A wall is then placed to half a percent of the step that crosses it.
 # The size that the user's own shapes are given here, as a share of the runs' spread: ample, so that they count in full.
 _AMPLE_BIAS = 0.5
 
@@ -87,6 +89,31 @@ def tested_terms(observed: ObservationModel, priors: Priors, *, may_add_process:
     """Name the terms that the user's options leave to the data."""
     is_learnt = not (observed.has_stated_errors or priors.is_published) and priors.noise_precision is None
     return ["process"] * may_add_process + ["growth"] * (is_learnt and not observed.aligned.space.log.all())
+
+
+def refuse_unspread(
+    observed: ObservationModel, forward: ForwardModel, parameters: Record, region: Region
+) -> None:
+    """Refuse a best fit among the failed runs, if they fail along a variable of the user's, which cannot be spread."""
+    if (zone := region.zone) is None:
+        return
+    spread, inputs = parameters.get("region", {}).get("emulated", ()), forward.inputs
+    sampled = [name for name, source in parameters["parameters"].items() if isinstance(source, str)]
+    if not (own := [name for name in sampled if inputs.find(name) in zone.columns and name not in spread]):
+        return
+    unknowns = Unknowns(observed, parameters, region)
+    allowed = points_within(unknowns.violation, _SCOUTS, unknowns.size, np.random.default_rng(0))
+    if not zone.holds(unknowns(allowed)).any():
+        return
+    with np.errstate(all="ignore"):
+        best = _BestFit(observed, forward, unknowns).search()
+    if best is not None and zone.chance(*zone.gaps(unknowns(best[None])), np).any():
+        raise ValueError(
+            f"Runs fail where {zone.describe(inputs)}, and the observations point there, where no run shows what the "
+            f"simulator does. The posterior must be spread over that region, which cannot be done to a variable of "
+            f"your own model. Give {listed(own)} a distribution instead, such as pm.Normal.dist(0, 1). Or mend the "
+            "simulator and add runs there; or, if those inputs are impossible, rule them out with constraint=."
+        )
 
 
 def _fixed(observed: ObservationModel, priors: Priors) -> dict[str, np.ndarray]:
@@ -204,7 +231,8 @@ class _BestFit:
             max_nfev=30,
         )
 
-    def _search(self) -> np.ndarray | None:
+    def search(self) -> np.ndarray | None:
+        """Return the quantiles that fit best; None if nothing predicts."""
         observed, size = self._observed, self._unknowns.size
         seconds = self._forward.seconds(observed.n_experiments) + 1e-8 * self._data.basis.size + 1e-6
         count = int(np.clip(_SCOUT_BUDGET / seconds, _FEWEST_SCOUTS, _SCOUTS))
@@ -223,7 +251,7 @@ class _BestFit:
 
     def linearised(self) -> Prediction | None:
         """Return the prediction at the best fit, with the parameters as further latents. None if nothing predicts."""
-        if (best := self._search()) is None:
+        if (best := self.search()) is None:
             return None
         predictions, (pick,) = self._predictions(best[None])
         mean, basis, covariance, _ = own = predictions[pick]
@@ -233,8 +261,37 @@ class _BestFit:
         count = self._observed.n_experiments
         # A uniform quantile has the variance 1/12. The small diagonal lets a Cholesky factor exist.
         shared = np.broadcast_to((1 + 1e-13 * np.eye(count)) / 12, (is_free.sum(), 1, count, count))
-        slopes = self._jacobian(best)[None, :, is_free]
-        return Prediction(mean, np.dstack([basis, slopes]), np.concatenate([covariance, shared]), spread)
+        slopes, whiten = self._jacobian(best), self._whitener(own.variance(self._data.experiment)[0])
+        misfit = whiten((self._data.values - mean).T)[:, 0]
+        shift, along = _held_by_walls(self._unknowns.violation, best, is_free, whiten(slopes), misfit)
+        basis = np.dstack([basis, (slopes @ along)[None]])
+        return Prediction(mean + slopes @ shift, basis, np.concatenate([covariance, shared]), spread)
+
+
+def _held_by_walls(
+    violation: Violation, start: np.ndarray, is_free: np.ndarray, slopes: np.ndarray, misfit: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far a linear fit moves before the region's walls stop it, and the directions (size, free) left.
+
+    Else the linearised parameters would explain a misfit by going where the real ones cannot.
+    """
+    eye, at = np.eye(len(start)), start
+    along, shares = eye[:, is_free], np.linspace(0, 1, _POINTS_ON_A_STEP)[:, None]
+    for _ in range(is_free.sum()):
+        own = slopes @ along
+        pull = own.T @ (misfit - slopes @ (at - start))
+        step = along @ np.linalg.solve(own.T @ own + 12 * np.eye(len(pull)), pull)
+        path = (at + shares * step).clip(0, 1)
+        if not (is_out := violation(path) > 0).any():
+            break
+        at, beyond = path[max(is_out.argmax() - 1, 0)], path[is_out.argmax()]
+        ahead, back = (violation((beyond + side * _STEP * eye).clip(0, 1)) for side in (1, -1))
+        # A rule that is no inequality has no slope, and then the wall is taken to face the data's pull.
+        normal = next((own for own in (along.T @ (ahead - back), pull) if own.any()), None)
+        if normal is None:
+            break
+        along = along - np.outer(along @ normal, normal) / (normal @ normal)
+    return at - start, along
 
 
 def _affordable(observed: ObservationModel) -> csr_array:

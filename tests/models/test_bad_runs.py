@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from scipy.stats import qmc
 
@@ -122,12 +123,58 @@ def test_tables_that_are_paired_wrongly_are_refused(order, message):
         pmc.Emulator.fit(ensemble_of(points, decay(points)[order]))
 
 
+@pytest.mark.parametrize(
+    "simulator",
+    [
+        lambda x, rng: 1.0 * rng.poisson(0.2 * decay(x)),
+        lambda x, rng: decay(x) * rng.lognormal(0, 2, (len(x), 1)),
+        lambda x, rng: np.cos(40 * x.sum(axis=1)),
+        lambda x, rng: x[:, 0] + 2 * rng.normal(size=len(x)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The outputs show no dependence.*can say little")
+def test_a_noisy_or_wiggly_simulator_is_not_taken_for_a_shuffled_table(simulator):
+    outputs = simulator(points := hypercube(), np.random.default_rng(0))
+    assert screened(ensemble_of(points, outputs), is_published=False).n_runs == 50
+
+
+def test_a_shuffled_scalar_is_refused_only_where_a_wiggly_one_would_show():
+    def shuffled(count):
+        points = hypercube(count)
+        return ensemble_of(points, np.random.default_rng(0).permutation(points.sum(axis=1)))
+
+    with pytest.warns(UserWarning, match="no dependence on any input.*don't belong together"):
+        screened(shuffled(40), is_published=False)
+    with pytest.raises(ValueError, match="no dependence on any input"):
+        screened(shuffled(120), is_published=False)
+
+
 @pytest.mark.filterwarnings("ignore:Dropped")
 def test_failures_that_a_constraint_rules_out_spread_nothing():
     points = hypercube()
     ensemble = ensemble_of(points, np.where(points[:, :1] > 0.8, np.nan, decay(points)))
     assert Region.of(ensemble, None, is_published=False).zone.columns.tolist() == [0]
     assert Region.of(ensemble, lambda p: p["a"] < 0.8, is_published=False).zone is None
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_a_variable_that_cannot_be_spread_is_refused_only_among_the_failed_runs():
+    points = hypercube()
+    ensemble = ensemble_of(points, np.where(points[:, :1] > 0.8, np.nan, decay(points)))
+    emulator = pmc.Emulator.fit(ensemble, kernel="squared_exponential")
+
+    def build(truth, upper=1, **options):
+        with pm.Model():
+            observations = pmc.Observations(decay(np.array([[truth, 0.5]]))[0], index=T, sd=0.02)
+            parameters = {"a": pm.Uniform("a", 0, upper)}
+            return pmc.calibration_model(
+                emulator, observations, parameters=parameters, discrepancy=None, **options
+            )
+
+    with pytest.raises(ValueError, match=r"Runs fail where a is from.*Give 'a' a distribution"):
+        build(0.9)
+    for model in (build(0.3), build(0.76, upper=0.78), build(0.76, constraint=lambda p: p["a"] < 0.8)):
+        assert model["a"] in model.free_RVs
 
 
 def with_replicates(fails):

@@ -85,14 +85,22 @@ def test_the_choice_is_repeatable_and_keeps_what_the_user_names(emulator):
     assert form_of(
         pmc.calibration_model(emulator, sound, parameters={"rate": pm.Uniform.dist(0.9, 1.0)})
     ).process
-    assert (
-        form_of(
-            pmc.calibration_model(emulator, sound, constraint=lambda p: p["rate"] < 0.8 * p["size"])
-        ).evidence
-        != form_of(pmc.calibration_model(emulator, sound)).evidence
-    )
     with pytest.raises(TypeError, match='"auto", None or'):
         pmc.calibration_model(emulator, sound, discrepancy="process")
+
+
+@pytest.mark.parametrize(
+    ("constraint", "expected"),
+    [
+        (lambda p: p["rate"] < p["size"], True),
+        (lambda p: (p["rate"] < 1.1) | (p["size"] > 1.5), True),
+        (lambda p: p["rate"] < p["size"] + 0.1, False),  # The truth is on the wall.
+        (lambda p: p["rate"] > p["size"], False),
+    ],
+)
+def test_the_parameters_cannot_explain_a_misfit_from_beyond_a_constraint(emulator, constraint, expected):
+    observations = pmc.Observations(TRUTH + SD * noise(), sd=SD)
+    assert form_of(pmc.calibration_model(emulator, observations, constraint=constraint)).process == expected
 
 
 @pytest.mark.parametrize(("size", "expected"), [(0.0, False), (0.3, True)])
@@ -216,3 +224,22 @@ def test_a_biased_calibration_covers_and_reopens(emulator, tmp_path):
     assert "discrepancy" in [own.kind for own in report.findings]
     assert report.held_out["coverage"] >= 0.7
     assert pmc.plots.prediction(result, observations=others).shape == (1, 3)
+
+
+@pytest.mark.slow
+def test_sequential_monte_carlo_finds_the_exact_posterior():
+    """Its particles give a mean to about 0.05 sds, and a width to about 4%."""
+    a, b = np.meshgrid(*2 * [np.linspace(0.5, 2, 200)])
+    values = (TRUTH + 0.05 * noise())[::12]
+    weights = np.exp(-0.5 * (((decay(a, b)[..., ::12] - values) / 0.05) ** 2).sum(axis=-1))
+    model = pmc.calibration_model(
+        ensemble_of(decay, BOUNDS, 30, index=TIME),
+        pmc.Observations(values, index=TIME[::12], sd=0.05),
+        priors=pmc.Priors(noise_precision=1.0),
+    )
+    particles = pm.sample_smc(1000, model=model, chains=1, cores=1, random_seed=0, progressbar=False)
+    for name, grid in zip(BOUNDS, (a, b), strict=True):
+        mean, own = np.average(grid, weights=weights), particles["posterior"][name]
+        sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
+        assert abs(own.mean() - mean) < 0.2 * sd
+        assert own.std() == pytest.approx(sd, rel=0.15)
