@@ -23,6 +23,7 @@ from .models.discrepancy import Discrepancy as Discrepancy
 from .models.priors import CorrelationPrior as CorrelationPrior
 from .models.priors import Priors as Priors
 from .sampling.checkpoint import open_checkpoint as open_checkpoint
+from .sampling.learning import LearnedLikelihood as LearnedLikelihood
 from .sampling.sample import sample as sample
 from .simulators.calls import SimulatorError as SimulatorError
 from .simulators.designs import latin_hypercube as latin_hypercube

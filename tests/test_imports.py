@@ -17,6 +17,7 @@ LAYERS = [
     "storage",
     "data",
     "gp",
+    "learning",
     "simulators",
     "forward",
     "models",
@@ -27,6 +28,7 @@ LAYERS = [
 ]
 ALLOWED = {layer: set(LAYERS[:position]) for position, layer in enumerate(LAYERS)} | {
     "gp": set(),
+    "learning": {"storage"},
     "simulators": {"storage", "data"},
 }
 # Imported only while running inside it, to draw progress in a notebook.
@@ -67,7 +69,7 @@ def test_a_layer_imports_only_those_before_it(layer):
     assert [(file, parts) for file, parts in ours if parts[1:2] not in allowed] == []
 
 
-@pytest.mark.parametrize("layer", ["gp", "forward"])
+@pytest.mark.parametrize("layer", ["gp", "learning", "forward"])
 def test_the_numerics_need_no_pymc(layer):
     assert not {parts[0] for _, parts in imports_in(PACKAGE / layer)} & {"pymc", "pytensor"}
 

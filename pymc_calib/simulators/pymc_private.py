@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pymc.logprob.abstract import _logprob
 from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba import NumbaLinker
 from rich.progress import TextColumn
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 # Decorates the function that applies a class of Op to inputs with leading batch axes.
 register_vectorize = _vectorize_node.register
+# Decorates the log density of a class of random variable. Unlike a Distribution's, it is given the Op.
+register_logp = _logprob.register
 
 
 def printed_as[T: type](name: str) -> Callable[[T], T]:

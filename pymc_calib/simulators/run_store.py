@@ -22,15 +22,70 @@ _SIMULATOR_FILE = "simulator.npz"
 _MOST_DIFFERENCES_SHOWN = 8
 
 
-class RunStore:
-    """The runs in a claimed folder. Nothing is written until :meth:`bind` has accepted a simulator."""
+class SimulatorFolder:
+    """A claimed folder of one simulator's ``records``. Nothing is written until :meth:`bind` has accepted it."""
+
+    def __init__(self, folder: Path, kind: str, records: dict[str, Record]) -> None:
+        self._folder, self._kind, self._records = folder, kind, records
+
+    def bind(self, simulator: Callable, *, same_simulator: bool) -> None:
+        """Refuse another simulator's runs, unless told otherwise. From here on they are this one's."""
+        self._identity = Identity(simulator, self._folder)
+        path, saved = self._folder / _SIMULATOR_FILE, {}
+        if self._records and path.exists():
+            saved = read_record(path, "Delete it, and pass same_simulator=True.")["parts"]
+            changed = differences(saved, self._identity.parts)
+        else:
+            recorded = {record.get("simulator") for record in self._records.values()}
+            is_changed = recorded and recorded != {_version_1_digest(simulator)}
+            changed = (
+                ["the function's source, or the command, templates or environment"] if is_changed else []
+            )
+        if changed and not same_simulator:
+            more = len(changed) - _MOST_DIFFERENCES_SHOWN
+            raise self._refusal(
+                f"by another simulator. What differs: {'; '.join(changed[:_MOST_DIFFERENCES_SHOWN])}"
+                f"{f'; and {more} more' * (more > 0)}. They were left as they were. If this one gives the same "
+                "outputs, as after mending a crash, pass same_simulator=True"
+            )
+        self._parts: Parts = self._identity.parts | {label: None for label in saved if saved[label] is None}
+        if saved and not changed:
+            self._parts = saved
+        else:
+            stamp_folder(self._folder, self._kind)
+            self._save_simulator()
+
+    def disregard_own_state(self) -> None:
+        """What changes while the simulator runs is its own doing, and must not count as a change next time."""
+        if state := [label for label in self._identity.own_state() if self._parts.get(label)]:
+            self._parts = self._parts | dict.fromkeys(state)
+            self._save_simulator()
+
+    def _save_simulator(self) -> None:
+        self._write(_SIMULATOR_FILE, {"parts": self._parts})
+
+    def _write(self, name: str, record: Record) -> None:
+        try:
+            write_atomically(self._folder / name, pack(record))
+        except OSError as error:
+            error.add_note(f"The earlier runs are safe in {self._folder}. The same call goes on from them.")
+            raise
+
+    def _refusal(self, difference: str) -> ValueError:
+        return ValueError(
+            f"The runs in {self._folder} were made {difference}. To start afresh, use a new folder."
+        )
+
+
+class RunStore(SimulatorFolder):
+    """The runs of a design."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._records = {
-            path.stem.removeprefix("run_"): _read(path, "Delete it, and its run will be made again.")
+        records = {
+            path.stem.removeprefix("run_"): read_record(path, "Delete it, and its run will be made again.")
             for path in sorted(folder.glob("run_*.npz"))
         }
+        super().__init__(folder, FORMAT, records)
         self._has_saved = False
 
     def root_seed(self) -> int | None:
@@ -68,33 +123,6 @@ class RunStore:
                 "read it with pd.read_csv(..., float_precision='round_trip')"
             )
 
-    def bind(self, simulator: Callable, *, same_simulator: bool) -> None:
-        """Refuse another simulator's runs, unless told otherwise. From here on they are this one's."""
-        self._identity = Identity(simulator, self._folder)
-        path, saved = self._folder / _SIMULATOR_FILE, {}
-        if self._records and path.exists():
-            saved = _read(path, "Delete it, and pass same_simulator=True.")["parts"]
-            changed = differences(saved, self._identity.parts)
-        else:
-            recorded = {record.get("simulator") for record in self._records.values()}
-            is_changed = recorded and recorded != {_version_1_digest(simulator)}
-            changed = (
-                ["the function's source, or the command, templates or environment"] if is_changed else []
-            )
-        if changed and not same_simulator:
-            more = len(changed) - _MOST_DIFFERENCES_SHOWN
-            raise self._refusal(
-                f"by another simulator. What differs: {'; '.join(changed[:_MOST_DIFFERENCES_SHOWN])}"
-                f"{f'; and {more} more' * (more > 0)}. They were left as they were. If this one gives the same "
-                "outputs, as after mending a crash, pass same_simulator=True"
-            )
-        self._parts: Parts = self._identity.parts | {label: None for label in saved if saved[label] is None}
-        if saved and not changed:
-            self._parts = saved
-        else:
-            stamp_folder(self._folder, FORMAT)
-            self._save_simulator()
-
     def output_of(self, run: Run) -> Output | None:
         if (record := self._records.get(run.key)) is None:
             return None
@@ -112,27 +140,6 @@ class RunStore:
             self.disregard_own_state()
         self._write(f"run_{run.key}.npz", record)
 
-    def disregard_own_state(self) -> None:
-        """What changes while the simulator runs is its own doing, and must not count as a change next time."""
-        if state := [label for label in self._identity.own_state() if self._parts.get(label)]:
-            self._parts = self._parts | dict.fromkeys(state)
-            self._save_simulator()
-
-    def _save_simulator(self) -> None:
-        self._write(_SIMULATOR_FILE, {"parts": self._parts})
-
-    def _write(self, name: str, record: Record) -> None:
-        try:
-            write_atomically(self._folder / name, pack(record))
-        except OSError as error:
-            error.add_note(f"The earlier runs are safe in {self._folder}. The same call goes on from them.")
-            raise
-
-    def _refusal(self, difference: str) -> ValueError:
-        return ValueError(
-            f"The runs in {self._folder} were made {difference}. To start afresh, use a new folder."
-        )
-
 
 def _version_1_digest(simulator: Callable) -> str:
     """Return all that version 1 of the format recorded of a simulator, with each run."""
@@ -146,7 +153,7 @@ def _version_1_digest(simulator: Callable) -> str:
         return digest(getattr(simulator, "__name__", type(simulator).__name__))
 
 
-def _read(path: Path, remedy: str) -> Record:
+def read_record(path: Path, remedy: str) -> Record:
     try:
         return unpack(path.read_bytes())
     except (BadZipFile, EOFError, KeyError, ValueError) as error:

@@ -16,6 +16,7 @@ from pymc_calib.steps.moves.base import Move
 from pymc_calib.steps.moves.block import BlockMove
 from pymc_calib.steps.moves.gradient import GradientMove
 from pymc_calib.steps.moves.joint import JointMove
+from pymc_calib.steps.moves.learned import LearnedJointMove
 from pymc_calib.steps.survey import survey
 from pymc_calib.steps.target import State
 from pymc_calib.steps.warm_up import Phase, WarmUp
@@ -154,3 +155,12 @@ class CalibrationStep(MoveStep):
                 "CalibrationStep needs a model that holds a calibration_model or an emulator_model."
             )
         super().__init__(vars, model=model)
+
+
+class LearnedStep(MoveStep):
+    """What :func:`sample` picks for a learnt likelihood, since NUTS would keep each chain to one of its modes."""
+
+    stored_name = "LearnedStep"
+    name = "learned"
+    default_tune_steps = 300
+    _kinds = (LearnedJointMove, GradientMove)

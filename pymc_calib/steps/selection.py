@@ -7,10 +7,11 @@ from pymc.sampling.mcmc import assign_step_methods, instantiate_steppers
 from pymc.step_methods.compound import BlockedStep, CompoundStep, flatten_steps
 from pytensor.graph.basic import Variable
 
+from pymc_calib.models.abc.learned import learned_terms
 from pymc_calib.models.abc.likelihoods import abc_terms
 from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.simulators.simulator import simulators_behind
-from pymc_calib.steps.calibration import CalibrationStep
+from pymc_calib.steps.calibration import CalibrationStep, LearnedStep
 from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
 
 type Step = BlockedStep | CompoundStep
@@ -52,6 +53,8 @@ def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
     if likelihood_terms(model):
         return [CalibrationStep(variables, model=model)]
     simulators = simulators_behind([model.logp()])
+    if learned_terms(model) and not simulators:
+        return [LearnedStep(variables, model=model)]
     # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
     if any(simulator.jacobian is None for simulator in simulators):
         return [OneAtATimeMetropolis(variables, model=model)]

@@ -12,9 +12,11 @@ from pymc.exceptions import SamplingError
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 
+from pymc_calib.models.abc.learned import learned_terms
 from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.simulators.pymc_private import call_directly
 from pymc_calib.simulators.simulator import simulators_behind
+from pymc_calib.steps.learned import SECONDS_PER_POINT, Learned, LearnedPart
 from pymc_calib.steps.likelihood import Part, seconds_per_point
 
 type Point = Mapping[str, np.ndarray]
@@ -30,8 +32,8 @@ class Target:
     serves every variable.
 
     The emulators' ``likelihoods`` are set apart: the graph gives only their inputs, and a :class:`State`
-    evaluates them with cached factors. A point costs about ``seconds_per_point``, and one call of each of the
-    ``simulators``, unless the priors rule it out.
+    evaluates them with cached factors. So are the ``learned`` ones, which it evaluates in batches. A point costs
+    about ``seconds_per_point``, and one call of each of the ``simulators``, unless the priors rule it out.
     """
 
     def __init__(self, model: pm.Model, value_vars: Sequence[Variable] | None = None) -> None:
@@ -53,8 +55,11 @@ class Target:
         self.likelihoods = [
             node.op.likelihood for term, node in likelihood_terms(model).items() if term in apart
         ]
-        self.slices = _spans([likelihood.size for likelihood in self.likelihoods], first=1)
-        self.seconds_per_point = seconds_per_point(self.likelihoods)
+        self.learned = [Learned.of(model, term) for term in learned_terms(model) if term in apart]
+        self.slices = _spans(
+            [own.size for own in self.likelihoods] + [own.size for own in self.learned], first=1
+        )
+        self.seconds_per_point = seconds_per_point(self.likelihoods) + SECONDS_PER_POINT * len(self.learned)
         terms, inputs = _terms_of(model, without=apart), model.replace_rvs_by_values(list(apart.values()))
         self.simulators = simulators_behind([*terms.values(), *inputs])
         *gates, last = _in_stages(model, terms)
@@ -65,7 +70,8 @@ class Target:
 
     def _set_apart(self, model: pm.Model) -> dict[Variable, Variable]:
         """Return the terms that the graph leaves out, each with the vector that it depends on."""
-        return {term: node.inputs[0] for term, node in likelihood_terms(model).items()}
+        emulated = {term: node.inputs[0] for term, node in likelihood_terms(model).items()}
+        return emulated | {term: term.owner.inputs[-1] for term in learned_terms(model)}
 
     def _outputs(
         self, model: pm.Model, terms: Terms, logp: Variable, inputs: list[Variable]
@@ -93,7 +99,7 @@ class Target:
         logp = 0.0
         for gate in self._gates:
             if not math.isfinite(logp := logp + float(gate(position)[0])):
-                return [np.full(1 + sum(likelihood.size for likelihood in self.likelihoods), logp)]
+                return [np.full(self.slices[-1].stop if self.slices else 1, logp)]
         outputs = self._function(position)
         if self.simulators:
             outputs[0][0] += logp
@@ -131,6 +137,12 @@ class State:
                 is_same = old is not None and old.packed.tobytes() == packed.tobytes()
                 self.parts.append(old if old and is_same else Part(likelihood, packed, old))
                 self.partial_logp += self.parts[-1].runs_logp
+        for at, learned in enumerate(target.learned, len(target.likelihoods)):
+            if self.partial_logp > -math.inf:
+                packed, old = self.values[target.slices[at]], None if base is None else base.parts[at]
+                self.parts.append(
+                    old if old and np.array_equal(old.packed, packed) else LearnedPart(learned, packed)
+                )
 
     @cached_property
     def logp(self) -> float:

@@ -2,7 +2,7 @@
 
 from pymc_calib.storage.records import Record
 
-VERSIONS = {"result": 2, "checkpoint": 2, "ensemble runs": 2, "sequential design": 1}
+VERSIONS = {"result": 2, "checkpoint": 2, "ensemble runs": 2, "sequential design": 1, "learning calls": 1}
 
 
 def stamp(kind: str, version: int | None = None) -> Record:

@@ -95,7 +95,7 @@ def SyntheticLikelihood(
     check_choice("covariance", covariance, COVARIANCES)
     check_choice("density", density, DENSITIES)
     observed, epsilon = by_labels(observed, epsilon, summary, dims)
-    data, statistics = _checked_inputs(simulator, observed, summary)
+    data, statistics = checked_inputs(simulator, observed, summary)
     if n_simulations is None:
         n_simulations = 10 if covariance == "diagonal" else max(10, 3 * len(statistics))
         n_simulations *= 5 if density == "kde" else 1
@@ -168,7 +168,7 @@ def KernelLikelihood(
     check_choice("kernel", kernel, KERNELS)
     checked_count("n_simulations", n_simulations, least=1)
     observed, epsilon = by_labels(observed, epsilon, summary, dims)
-    data, statistics = _checked_inputs(simulator, observed, summary)
+    data, statistics = checked_inputs(simulator, observed, summary)
     tolerance = checked_epsilon(epsilon, len(statistics))
     if not tolerance.all():
         raise ValueError("A kernel needs a positive epsilon. Raise it, or use SyntheticLikelihood.")
@@ -201,7 +201,7 @@ def by_labels(
     return data, along_dims(epsilon, dims, coords, "epsilon")
 
 
-def _checked_inputs(
+def checked_inputs(
     simulator: Simulator, observed: ArrayLike, summary: Summary | None
 ) -> tuple[np.ndarray, np.ndarray]:
     if not (isinstance(simulator, Simulator) and simulator.stochastic):

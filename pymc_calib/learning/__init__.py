@@ -1,0 +1,1 @@
+"""A density of a simulator's outputs given its inputs, learnt from its runs. Arrays in, arrays out."""

@@ -1,0 +1,290 @@
+"""The learnt density of a simulator's statistics given its inputs, with the chance that a call succeeds."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from pymc_calib.learning.layers import Weights
+from pymc_calib.learning.network import Network, Pass, Rows
+from pymc_calib.learning.scales import InputScale, OutputScale
+from pymc_calib.learning.summaries import MOST_MODELLED, Summaries, informative_columns
+from pymc_calib.learning.training import held_out, rows_at, tests_of, train
+from pymc_calib.storage.records import Record
+
+FEWEST_RUNS = 50  # That succeeded. With fewer, a member's held-out runs cannot tell when to stop.
+_RUNS_AT_ONCE = 256  # Keeps a pass in the processor's cache.
+_MOST_KEPT = 2000  # Of the held-out runs: enough for the tests, and small in a result.
+# The members, and their most steps on 10,000 runs.
+_ROUGH, _FULL = (2, 300), (4, 1200)
+
+
+class Encoded(NamedTuple):
+    """Modelled statistics on their scales, each field (statistic, run); and the log Jacobian of each run."""
+
+    whitened: np.ndarray
+    below: np.ndarray
+    above: np.ndarray
+    log_jacobian: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedDensity:
+    """The mean of a few members' densities. Each is of what is left of the scaled statistics by a linear fit.
+
+    What is modelled is the statistics in ``columns``, or else their ``summaries``. ``ranges`` holds the least and the
+    greatest of each statistic, and ``reach`` those of the scaled inputs in focus. ``ranks`` tells where held-out runs
+    in focus fell in their predicted distributions, by (run, modelled statistic); it is uniform if the density is right.
+    ``scores`` are their log densities, as :meth:`LearnedCurve.scores` gives them.
+    """
+
+    columns: np.ndarray | None
+    summaries: Summaries | None
+    input_scale: InputScale
+    output_scales: list[OutputScale]
+    trend: np.ndarray
+    whitener: np.ndarray
+    weights: Weights
+    n_runs: int
+    n_failed: int
+    ranges: np.ndarray
+    reach: np.ndarray
+    ranks: np.ndarray
+    scores: np.ndarray
+
+    @classmethod
+    def fit(
+        cls,
+        thetas: np.ndarray,
+        statistics: np.ndarray,
+        rng: np.random.Generator,
+        *,
+        focus: np.ndarray | None = None,
+        shape: tuple[int, ...] | None = None,
+        rough: bool = False,
+        by_point: bool = False,
+    ) -> Self:
+        """Learn from runs, of which those with a NaN have failed.
+
+        The density is made most accurate among the runs flagged in ``focus``. ``shape`` is that of one run's
+        statistics before they were flattened. A ``rough`` fit takes a fraction of the time. With ``by_point``,
+        replicates are held out together, so that the tests are of interpolation between a design's points.
+        """
+        succeeded = np.isfinite(statistics).all(axis=1)
+        if succeeded.sum() < FEWEST_RUNS:
+            raise ValueError(
+                f"Only {succeeded.sum()} of {len(thetas)} runs succeeded, and learning takes at least {FEWEST_RUNS}."
+            )
+        if focus is None or (focus & succeeded).sum() < FEWEST_RUNS:
+            focus = np.ones(len(thetas), bool)
+        statistics, near = statistics[succeeded], focus[succeeded]
+        input_scale = InputScale.fit(thetas, focus)
+        inputs = input_scale(thetas)
+        columns, summaries, modelled = _modelled(inputs[succeeded], statistics, near, shape)
+        scales, trend, whitener = _linear_fit(inputs[succeeded][near], modelled, near)
+        ranges = np.array([statistics.min(axis=0), statistics.max(axis=0)])
+        reach, none = np.array([inputs[focus].min(axis=0), inputs[focus].max(axis=0)]), np.empty(0)
+        counts = len(thetas), int((~succeeded).sum())
+        blank = cls(
+            columns, summaries, input_scale, scales, trend, whitener, [], *counts, ranges, reach, none, none
+        )
+        # A failed run borrows another's values, which count for nothing.
+        encoded = blank.encoded(modelled[np.maximum(succeeded.cumsum() - 1, 0)])
+        rows = Rows(*(own[0].astype(np.float32) for own in blank._rows(inputs, encoded)))
+        rows = rows._replace(succeeded=succeeded[None].astype(np.float32))
+        n_members, effort = _ROUGH if rough else _FULL
+        groups = np.unique(thetas, axis=0, return_inverse=True)[1] if by_point else np.arange(len(thetas))
+        is_held = held_out(groups, focus & succeeded, n_members, rng)
+        weights = train(blank._network, rows, focus, is_held, effort, rng)
+        tested = Pass(blank._network, weights, rows_at(rows, tests_of(is_held, focus & succeeded)))
+        ranks = tested.ranks(rng.random(tested.errors.shape)).transpose(2, 0, 1).reshape(-1, len(scales))
+        scores = tested.log_given_success.T.ravel()
+        return replace(
+            blank, weights=weights, ranks=ranks[:_MOST_KEPT].astype(np.float32), scores=scores[:_MOST_KEPT]
+        )
+
+    @cached_property
+    def _tied(self) -> np.ndarray:
+        return np.array([scale.is_tied for scale in self.output_scales])
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.trend.shape[1] - 1, self._tied, self.n_failed > 0)
+
+    @cached_property
+    def _exact_weights(self) -> Weights:
+        return [layer.astype(float) for layer in self.weights]
+
+    def summarise(self, statistics: np.ndarray) -> np.ndarray:
+        """Return what is modelled of each row of statistics."""
+        return statistics[:, self.columns] if self.summaries is None else self.summaries(statistics)
+
+    def encoded(self, modelled: np.ndarray) -> Encoded:
+        scaled, below, above, log_slopes = np.stack(
+            [scale(values) for scale, values in zip(self.output_scales, modelled.T, strict=True)], axis=1
+        )
+        gains, tied = self.whitener.diagonal()[:, None], self._tied
+        log_jacobian = (log_slopes + np.log(gains))[~tied].sum(axis=0)
+        return Encoded(self.whitener @ scaled, (gains * below)[tied], (gains * above)[tied], log_jacobian)
+
+    def _rows(self, inputs: np.ndarray, encoded: Encoded, dtype: type = float) -> Rows:
+        values = encoded.whitened - self.trend[:, :1] - self.trend[:, 1:] @ inputs.T
+        fields = inputs.T, values, encoded.below, encoded.above, np.ones((1, 1))
+        return Rows(*(own[None].astype(dtype, copy=False) for own in fields))
+
+    def by_member(self, thetas: np.ndarray, encoded: Encoded, *, quick: bool = False) -> np.ndarray:
+        """Return the log density by (member, row). ``encoded`` is of one run, or of one for each row.
+
+        A ``quick`` evaluation is in single precision.
+        """
+        inputs, pieces = self.input_scale(thetas), []
+        weights, dtype = (self.weights, np.float32) if quick else (self._exact_weights, float)
+        for start in range(0, len(inputs), _RUNS_AT_ONCE):
+            rows = slice(start, start + _RUNS_AT_ONCE)
+            own = (
+                Encoded(*(field[..., rows] for field in encoded))
+                if len(encoded.log_jacobian) > 1
+                else encoded
+            )
+            pieces.append(Pass(self._network, weights, self._rows(inputs[rows], own, dtype)).log_density)
+        return np.hstack(pieces) + encoded.log_jacobian
+
+    def given(self, statistics: np.ndarray) -> "LearnedCurve":
+        return LearnedCurve(self, self.encoded(self.summarise(statistics[None])))
+
+    def log_density(self, thetas: np.ndarray, statistics: np.ndarray) -> np.ndarray:
+        """Return, at each row of ``thetas``, the log density of a call's succeeding with these statistics."""
+        return self.given(statistics)(thetas)
+
+    def log_density_and_grad(
+        self, thetas: np.ndarray, statistics: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, grads = zip(*map(self.given(statistics).at, thetas), strict=True)
+        return np.array(values), np.array(grads)
+
+    def success(self, thetas: np.ndarray) -> np.ndarray:
+        """Return the chance that a call succeeds, at each row."""
+        return self._network.success(self._exact_weights, self.input_scale(thetas).T[None]).mean(axis=0)
+
+    def draw(self, thetas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the modelled statistics of one successful call at each row."""
+        inputs, members = self.input_scale(thetas), rng.integers(len(self.weights[0]), size=len(thetas))
+        drawn = np.empty((len(thetas), len(self.output_scales)))
+        for member in np.unique(members):
+            weights, own = (
+                [layer[[member]] for layer in self._exact_weights],
+                np.flatnonzero(members == member),
+            )
+            for rows in np.array_split(own, 1 + len(own) // (4 * _RUNS_AT_ONCE)):
+                drawn[rows] = self._draw_from(weights, inputs[rows], rng)
+        return drawn
+
+    def _draw_from(self, weights: Weights, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        drawn = np.tile([scale.inverse(np.zeros(1))[0] for scale in self.output_scales], (len(inputs), 1))
+        for at, scale in enumerate(self.output_scales):
+            rows = self._rows(inputs, self.encoded(drawn))
+            change = Pass(self._network, weights, rows).drawn(at, rng)[0] - rows.values[0, at]
+            drawn[:, at] = scale.inverse(scale(drawn[:, at])[0] + change / self.whitener[at, at])
+        return drawn
+
+    def to_record(self) -> Record:
+        scales = {"input_scale": vars(self.input_scale), "output_scales": list(map(vars, self.output_scales))}
+        plain = (
+            "columns",
+            "trend",
+            "whitener",
+            "weights",
+            "n_runs",
+            "n_failed",
+            "ranges",
+            "reach",
+            "ranks",
+            "scores",
+        )
+        return (
+            {key: getattr(self, key) for key in plain}
+            | scales
+            | {"summaries": self.summaries and vars(self.summaries)}
+        )
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        parts: Record = {
+            "summaries": record["summaries"] and Summaries(**record["summaries"]),
+            "input_scale": InputScale(**record["input_scale"]),
+            "output_scales": [OutputScale(**own) for own in record["output_scales"]],
+        }
+        return cls(**record | parts)
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedCurve:
+    """The log likelihood of one observation, as a function of rows of inputs."""
+
+    density: LearnedDensity
+    observed: Encoded
+
+    def __call__(self, thetas: np.ndarray, *, quick: bool = False) -> np.ndarray:
+        return log_mean(self.density.by_member(thetas, self.observed, quick=quick))
+
+    def scores(self, thetas: np.ndarray) -> np.ndarray:
+        """Return the log density given success, on the scale that was learnt, where no units weigh in."""
+        return self(thetas) - self.observed.log_jacobian - np.log(self.density.success(thetas).clip(1e-300))
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        rows = np.zeros((3, len(self.density.trend)))
+        rows[0] = self.observed.whitened[:, 0] - self.density.trend[:, 0]
+        rows[1:, self.density._tied] = self.observed.below[:, 0], self.observed.above[:, 0]
+        return rows
+
+    def at(self, theta: np.ndarray, *, with_grad: bool = True) -> tuple[float, np.ndarray]:
+        """Return the value at one point, which is minus infinity if it is not finite, and the gradient or zeros."""
+        density, rows = self.density, self._rows.copy()
+        inputs, slopes = density.input_scale(theta), density.trend[:, 1:]
+        rows[0] -= slopes @ inputs
+        members = density._network.at_one_point(density.weights, inputs, rows, with_grad=with_grad)
+        if not math.isfinite(total := np.logaddexp.reduce(members[:, 0])):
+            return -math.inf, np.zeros(len(theta))
+        value = total - math.log(len(members)) + self.observed.log_jacobian[0]
+        if not with_grad:
+            return value, np.zeros(len(theta))
+        grad = np.exp(members[:, 0] - total) @ members[:, 1:]
+        return value, density.input_scale.pull_back(theta, grad[: len(theta)] - grad[len(theta) :] @ slopes)
+
+
+def log_mean(log_densities: np.ndarray) -> np.ndarray:
+    return np.logaddexp.reduce(log_densities, axis=0) - math.log(len(log_densities))
+
+
+def _modelled(
+    inputs: np.ndarray, statistics: np.ndarray, focus: np.ndarray, shape: tuple[int, ...] | None
+) -> tuple[np.ndarray | None, Summaries | None, np.ndarray]:
+    columns = informative_columns(statistics)
+    if not len(columns):
+        raise ValueError("Every run gave the same statistics, so they say nothing of the inputs.")
+    if len(columns) <= max(MOST_MODELLED, inputs.shape[1] + 2):
+        return columns, None, statistics[:, columns]
+    return None, *Summaries.fit(inputs, statistics, focus, shape or statistics.shape[1:])
+
+
+def _linear_fit(
+    inputs: np.ndarray, modelled: np.ndarray, focus: np.ndarray
+) -> tuple[list[OutputScale], np.ndarray, np.ndarray]:
+    """Return the scales, the whitened trend, and the triangular matrix that whitens. ``inputs`` are the focus's."""
+    design = np.column_stack([np.ones(len(inputs)), inputs])
+    predictors, sizes, _ = np.linalg.svd(design, full_matrices=False)
+    scales = [OutputScale.fit(values, focus, predictors[:, sizes > 1e-6 * sizes[0]]) for values in modelled.T]
+    scaled = np.column_stack(
+        [scale(values[focus])[0] for scale, values in zip(scales, modelled.T, strict=True)]
+    )
+    trend = np.linalg.lstsq(design, scaled, rcond=1e-6)[0]
+    residuals = scaled - design @ trend
+    # A statistic with ties may be constant in the focus, and a continuous one may have no noise.
+    floors = [0.05 if scale.is_tied else 1e-8 for scale in scales]
+    factor = np.linalg.cholesky(residuals.T @ residuals / len(residuals) + np.diag(floors))
+    whitener = solve_triangular(factor, np.eye(len(scales)), lower=True)
+    return scales, whitener @ trend.T, whitener
