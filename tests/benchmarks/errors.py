@@ -1,7 +1,8 @@
 """Coverage under bias and correlated errors: ``python -m tests.benchmarks.errors FOLDER PART [SEEDS]``.
 
 FOLDER holds the problems' generators, ``errors.py`` and ``hard.py``. PART is biased, forecast, runoff, runoff_400 or
-long. Each model is the default, and its posterior comes from importance sampling, which is far quicker than chains.
+long. Each model is the default. The posteriors of biased come from importance sampling, which is far quicker than
+chains, and the others from one short chain.
 """
 
 import importlib
@@ -10,12 +11,13 @@ import sys
 import time
 from pathlib import Path
 
+import arviz as az
 import numpy as np
 from scipy import special, stats
 
 import pymc_calib as pmc
 from pymc_calib.models.likelihood import likelihood_terms
-from tests.analysis.results import result_at
+from tests.problems import sample_quietly
 
 ROUND, DRAWS = 400, 400
 
@@ -75,11 +77,9 @@ def emulated(case):
     return pmc.Emulator.fit(pmc.Ensemble(case.design, case.outputs, index=case.index, bounds=case.bounds))
 
 
-def calibrated(emulator, case):
+def model_of(emulator, case):
     observations = pmc.Observations(case.observations, index=case.observed_index, sd=case.sd)
-    model = pmc.calibration_model(emulator, observations)
-    draws, effective = posterior(model)
-    return model, draws, np.column_stack([draws[name] for name in case.bounds]), effective
+    return pmc.calibration_model(emulator, observations)
 
 
 def covered(draws, values):
@@ -94,7 +94,8 @@ def biased(problems, seeds):
         emulator = emulated(sound)
         for (shape, size), own in rows.items():
             case = problems.biased(seed, shape, size) if size else sound
-            model, _, theta, effective = calibrated(emulator, case)
+            draws, effective = posterior(model := model_of(emulator, case))
+            theta = np.column_stack([draws[name] for name in case.bounds])
             width = (theta.std(axis=0) / case.std).mean()
             own.append(
                 [
@@ -115,11 +116,13 @@ def biased(problems, seeds):
 def forecasts(cases):
     rows = []
     for case in cases:
-        model, draws, theta, effective = calibrated(emulated(case), case)
+        start = time.process_time()
+        model = model_of(emulated(case), case)
+        result = sample_quietly(model, draws=150, tune=50, chains=1)
+        theta = np.column_stack([result["posterior"][name][0] for name in case.bounds])
+        effective = az.ess(result, var_names=list(case.bounds)).to_dataset().to_dataarray().min().item()
         (days, later), form = case.extra["later"], likelihood_of(model).observed.form
-        drawn = pmc.predict(result_at(model, **draws), index=days, random_seed=0)["observation"].values[
-            0, :, 0
-        ]
+        drawn = pmc.predict(result, index=days, random_seed=0)["observation"].values[0, :, 0]
         exact, whole = case.simulator(case.truth[None], days)[0], len(days) // 30 * 30
         inside, is_low = covered(drawn, later), exact < np.median(exact)
         months = covered(
@@ -129,7 +132,7 @@ def forecasts(cases):
         rows.append([inside[is_low].mean(), inside[~is_low].mean(), months.mean(), distance <= 3])
         print(
             np.round(rows[-1][:3], 2),
-            f"{distance:.1f} sds off, {effective:.0f} effective",
+            f"{distance:.1f} sds off, {effective:.0f} effective of 150, {time.process_time() - start:.0f} s",
             dict(form.evidence),
             flush=True,
         )
