@@ -18,7 +18,7 @@ from pymc_calib.data.readers.misreads import names_a_counter
 
 # How far past its bounds a control may lie, as a share of their width. Farther out, the emulator's
 # variance no longer covers its error. Stored results were allowed half the width, and must still open.
-_EXTRAPOLATION, _STORED_EXTRAPOLATION = 0.1, 0.5
+EXTRAPOLATION, _STORED_EXTRAPOLATION = 0.1, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ def align(observations: Observations, inputs: InputSpace, outputs: OutputSpace) 
     controls = observations.controls.iloc[rows]
     columns = find_distinct_names(controls.columns, inputs.names, "input in controls")
     controls = controls.set_axis([inputs.names[at] for at in columns], axis=1).iloc[:, np.argsort(columns)]
-    reach = _STORED_EXTRAPOLATION if observations.is_stored else _EXTRAPOLATION
+    reach = _STORED_EXTRAPOLATION if observations.is_stored else EXTRAPOLATION
     return AlignedObservations(
         values=values,
         standardised=space.standardise(values),

@@ -7,11 +7,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_calib.data.alignment import AlignedObservations
+from pymc_calib.data.alignment import EXTRAPOLATION, AlignedObservations
 from pymc_calib.data.constraints import Constraint, ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.failures import FailureZone
 from pymc_calib.data.input_prior import InputPrior, Violation, points_within
+from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import warn
 from pymc_calib.data.regions import runs_region
 from pymc_calib.models.distributions import Tensor
@@ -101,6 +102,7 @@ def condition(
     settings = inputs.unit_to_values(aligned.unit_controls, controls).T if controls else ()
     known = dict(zip(controls, settings, strict=True))
     known |= {name: values[name].data for name in values if name not in free}
+    _refuse_far_from_runs(region, inputs, known)
     for own in region.stated & region.found:
         if not set(own.names) & set(free) and not np.all(own.holds(known)):
             if own.conditions[0] in region.stated.conditions:
@@ -124,6 +126,31 @@ def condition(
     constraint = (region.stated & region.found).on(free)
     tensors = {name: pt.as_tensor(value) for name, value in (known | dict(values)).items()}
     return pt.all(constraint.holds(tensors, pt)) if constraint else None
+
+
+def _refuse_far_from_runs(region: Region, inputs: InputSpace, known: Mapping[str, np.ndarray]) -> None:
+    """Refuse controls and fixed parameters that lie within the bounds, but too far from the good runs."""
+    if not (names := list(known)) or not (region.zone or region.found):
+        return
+    values = np.column_stack(np.broadcast_arrays(*known.values()))
+    unit, columns = np.zeros((len(values), len(inputs.names))), [inputs.find(name) for name in names]
+    unit[:, columns] = inputs.values_to_unit(values, names)
+    unit, remedy = np.unique(unit, axis=0), "Add runs that cover them, or leave those experiments out."
+    zone = region.zone
+    if zone and set(zone.columns) <= set(columns) and (np.subtract(*zone.gaps(unit)) < -EXTRAPOLATION).any():
+        raise ValueError(
+            f"Runs fail where {zone.describe(inputs)}, and the controls or the fixed parameters lie deep among them, "
+            f"where no run shows what the simulator does. {remedy}"
+        )
+    steps = np.random.default_rng(0).uniform(-1, 1, (_POINTS // 4, len(inputs.names)))
+    steps *= EXTRAPOLATION * np.isin(inputs.names, list(inputs.bounds))
+    for own in region.found:
+        outside = unit[~own.allows(unit, inputs)] if set(own.names) <= set(names) else ()
+        if not all(own.allows(point + steps, inputs).any() for point in outside):
+            raise ValueError(
+                f"Every run has {own}, but the controls or the fixed parameters are far from that, where the emulator "
+                f"knows nothing. {remedy} To extrapolate all the same, pass constraint=lambda p: True."
+            )
 
 
 def central_values(prior: InputPrior, aligned: AlignedObservations) -> dict[str, float]:

@@ -169,6 +169,35 @@ def test_a_control_far_outside_its_bounds_is_refused(emulator):
         pmc.calibration_model(emulator, pmc.Observations(T, index=T, sd=0.1, controls={"b": 1.15}))
 
 
+@pytest.mark.filterwarnings("ignore:The runs fill only part")
+def test_controls_far_from_the_runs_region_are_refused():
+    runs = runs_of(BOX | {"c": (0, 1)}, constraint=lambda p: p["b"] < p["c"])
+    fitted = pmc.Emulator.fit(runs, kernel="squared_exponential")
+
+    def build(b, **options):
+        observations = pmc.Observations(line([0.5, b, 0.4]), index=T, sd=0.1, controls={"b": b, "c": 0.4})
+        return pmc.calibration_model(fitted, observations, discrepancy=None, **options)
+
+    with pytest.warns(UserWarning, match="The emulator extrapolates"):
+        build(0.5)
+    with pytest.raises(ValueError, match="Every run has b <= c, but the controls"):
+        build(0.8)
+    assert "a" in build(0.8, constraint=lambda p: True)
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_a_control_deep_among_failed_runs_is_refused():
+    design = pmc.latin_hypercube(BOX, 40, random_seed=0)
+    outputs = np.where(design[["b"]] > 0.6, np.nan, [line(row) for row in design.to_numpy()])
+    fitted = pmc.Emulator.fit(
+        pmc.Ensemble(design, outputs, bounds=BOX, index=T), kernel="squared_exponential"
+    )
+    near, deep = (pmc.Observations(line([0.5, b]), index=T, sd=0.1, controls={"b": b}) for b in (0.65, 0.9))
+    assert "a" in pmc.calibration_model(fitted, near, discrepancy=None)
+    with pytest.raises(ValueError, match=r"Runs fail where b is from.*deep among them"):
+        pmc.calibration_model(fitted, deep, discrepancy=None)
+
+
 def test_closure_takes_an_even_input_as_even_although_a_constraint_would_bend_it():
     rng = np.random.default_rng(0)
     a, share = stats.qmc.LatinHypercube(2, rng=rng).random(200).T
