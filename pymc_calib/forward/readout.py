@@ -10,6 +10,7 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.smooth_interpolation import smooth_interpolant
 from pymc_calib.forward.draws import spaced
 from pymc_calib.forward.model import ForwardModel, Marginal
+from pymc_calib.gp.small_matrices import read_each
 
 # So many runs show how smooth the curves are. Given observations, it is the quarter most like them, within these.
 _FEWEST_CURVES, _MOST_CURVES = 8, 32
@@ -80,11 +81,15 @@ class Readout:
 
     def paired(self, offset: np.ndarray, experiment: np.ndarray) -> np.ndarray:
         """Return an ``offset`` (..., experiments, outputs) as deviations, each entry's from its own ``experiment``."""
-        weights = self._interpolation
-        terms = offset[..., np.repeat(experiment, np.diff(weights.indptr)), weights.indices]
-        return np.add.reduceat(
-            terms * (weights.data * self._grid.scale[weights.indices]), weights.indptr[:-1], axis=-1
-        )
+        read = self.paired_columns(offset.reshape(-1, *offset.shape[-2:], 1), experiment)
+        return read.reshape(*offset.shape[:-2], -1)
+
+    def paired_columns(self, columns: np.ndarray, experiment: np.ndarray) -> np.ndarray:
+        """As :meth:`paired`, from (sets, experiments, outputs, columns) to (sets, entries, columns)."""
+        matrix = self._interpolation
+        starts, nodes, experiment = (np.array(own, np.intp) for own in (matrix.indptr, matrix.indices, experiment))
+        weights = matrix.data * self._grid.scale[nodes]
+        return read_each(starts, nodes, weights, experiment, np.require(columns, float, "CW"))
 
     def deviations(
         self, marginals: Sequence[Marginal], rows: np.ndarray | slice = slice(None)

@@ -111,7 +111,3 @@ class Varying(Wrapper):
         mean, variance = np.concatenate([readout.deviations(marginals(own)) for own in chunks], axis=1)
         ones, scale = np.ones((len(points), 1)), self.outputs.scale
         return [Marginal(0 * ones, ones, 1.0, mean / scale, (np.sqrt(variance) / scale)[..., None])]
-
-    def seconds(self, n_experiments: int) -> float:
-        # Each point has a basis of its own, which the likelihood factors.
-        return super().seconds(n_experiments) + n_experiments * (1e-5 + 4e-8 * self.basis.size)

@@ -86,7 +86,9 @@ class Wrapper(ForwardModel):
         return new
 
     def seconds(self, n_experiments: int) -> float:
-        return sum(member.seconds(n_experiments) for member in self.members)
+        # Unless the basis is fixed, each point has one of its own, which the likelihood factors.
+        factoring = 0.0 if self.has_fixed_basis else n_experiments * (1e-5 + 4e-8 * self.basis.size)
+        return factoring + sum(member.seconds(n_experiments) for member in self.members)
 
     def with_runs(self, points: np.ndarray) -> Self:
         return self._of([member.with_runs(points) for member in self.members])

@@ -64,6 +64,7 @@ class Unit:
             data.errors[own] if data.errors.ndim == 1 else np.linalg.cholesky(data.errors[np.ix_(own, own)])
             for own in np.split(self.entries, self._splits)
         ]
+        self._sd = data.errors[self.entries, None] if data.errors.ndim == 1 else None
         triangles = [np.linalg.qr(table, mode="r") for table in self._tables()]
         self.group = np.repeat(groups, [len(own) for own in triangles])
         discarded, rows = np.hsplit(np.vstack(triangles), [width * data.discarded.shape[1]])
@@ -87,9 +88,11 @@ class Unit:
 
     def whiten(self, columns: np.ndarray, *, transposed: bool = False) -> np.ndarray:
         """Divide ``columns`` (entries, any) by the root of the stated covariance, or by its transpose."""
+        if self._sd is not None:
+            return columns / self._sd
         solve = partial(solve_triangular, lower=True, trans=int(transposed), check_finite=False)
         parts = zip(self.roots, np.split(columns, self._splits), strict=True)
-        return np.vstack([own / root[:, None] if root.ndim == 1 else solve(root, own) for root, own in parts])
+        return np.vstack([solve(root, own) for root, own in parts])
 
     @cached_property
     def axes(self) -> np.ndarray:
@@ -97,16 +100,24 @@ class Unit:
         return block_diag(*(np.linalg.qr(table)[0] for table in self._tables())) @ self._rotation
 
     def replaced(self, offset: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As :meth:`less`, for all of [B y], with another ``basis`` (sets, N, latents) for each set."""
-        is_own = (
-            self._data.experiment[self.entries, None, None] % self.width == np.arange(self.width)[:, None]
-        )
-        spread = (is_own * basis[:, self.entries, None]).reshape(len(basis), len(self.entries), -1)
-        columns = np.dstack([spread, (self._data.values - offset)[:, self.entries]]).swapaxes(0, 1)
-        whitened = self.whiten(columns.reshape(len(columns), -1)).reshape(columns.shape).swapaxes(0, 1)
+        """As :meth:`less`, for all of [B y], with another ``basis`` (N, latents, sets) for each set.
+
+        The ``offset`` is (N, sets), and the results are (rows or entries, columns, sets).
+        """
+        entries, (_, n_latents, n_sets) = self.entries, basis.shape
+        columns = np.zeros((len(entries), self.width * n_latents + 1, n_sets))
+        first = self._data.experiment[entries, None] % self.width * n_latents
+        columns[np.arange(len(entries))[:, None], first + np.arange(n_latents)] = basis[entries]
+        columns[:, -1] = self._data.values[entries, None] - offset[entries]
+        whitened, shape = self.whiten(columns.reshape(len(columns), -1)), columns.shape[1:]
         on_rows = self.axes.T @ whitened
-        # If the axes span everything, rounding must not pass for rows of their own.
-        return on_rows, (whitened - self.axes @ on_rows) * (len(self.entries) > len(self.rows))
+        rest = whitened - self.axes @ on_rows if self.n_spare else whitened[:0]
+        return on_rows.reshape(-1, *shape), rest.reshape(-1, *shape)
+
+    @property
+    def n_spare(self) -> int:
+        """How many rows hold what lies off the axes. If those span everything, rounding must not pass for any."""
+        return len(self.entries) * (len(self.entries) > len(self.rows))
 
     def less(self, offset: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return y - ``offset`` (sets, N), whitened: on the rows, and what lies off the axes (sets, entries)."""
@@ -177,39 +188,39 @@ class Projection:
                 rows = slice(self._n_nuisance, self._n_nuisance + len(unit.rows))
                 tables[:, position, rows, -1], rest = unit.less(offset)
                 misfit += np.vecdot(rest**2, noise_precision[:, unit.entry_group])
-            matrix, data, constant = self._reduce(noise_precision, tables)
+            matrix, data, constant = self._reduce(noise_precision, np.moveaxis(tables, 0, -1))
             return Reduced(matrix, data, constant - misfit / 2)
         if len(noise_precision) > 1 and (noise_precision == noise_precision[0]).all():
             noise_precision = noise_precision[:1]
         latest = self._latest
         if latest is None or latest[0] != noise_precision.tobytes():
-            latest = self._latest = noise_precision.tobytes(), self._reduce(noise_precision, self._table)
+            latest = self._latest = noise_precision.tobytes(), self._reduce(noise_precision, self._table[..., None])
         return latest[1]
 
     def reduce_on(self, noise_precision: np.ndarray, offset: np.ndarray, basis: np.ndarray) -> Reduced:
         """As :meth:`reduce`, with another ``basis`` (sets, N, latents) for each set."""
-        tables, top = np.repeat(self._table[None], len(basis), axis=0), self._n_nuisance
-        rest = np.zeros((*tables.shape[:2], max(len(unit.entries) for unit in self.units), tables.shape[-1]))
-        for position, unit in enumerate(self.units):
-            tables[:, position, top : top + len(unit.rows), top:], own = unit.replaced(offset, basis)
-            rest[:, position, : own.shape[1], top:] = own * np.sqrt(
-                noise_precision[:, unit.entry_group, None]
-            )
-        return self._reduce(noise_precision, tables, rest)
+        (n_units, end, n_columns), top = self._table.shape, self._n_nuisance
+        n_spare, by_set = max(unit.n_spare for unit in self.units), np.moveaxis(basis, 0, -1)
+        tables = np.zeros((n_units, end + n_spare, n_columns, len(basis)))
+        tables[:, :end, :top] = self._table[..., :top, None]
+        spare = np.zeros((len(noise_precision), n_units, n_spare))
+        for at, unit in enumerate(self.units):
+            tables[at, top : top + len(unit.rows), top:], rest = unit.replaced(offset.T, by_set)
+            tables[at, end : end + len(rest), top:] = rest
+            spare[:, at, : len(rest)] = noise_precision[:, unit.entry_group[: len(rest)]]
+        return self._reduce(noise_precision, tables, spare)
 
     def _reduce(
-        self, noise_precision: np.ndarray, table: np.ndarray, rest: np.ndarray | None = None
+        self, noise_precision: np.ndarray, tables: np.ndarray, spare: np.ndarray | None = None
     ) -> Reduced:
-        """``rest`` are further rows of each table, already weighted."""
+        """``tables`` are (units, rows, columns, 1 or sets). ``spare`` has the precisions of any further rows."""
         precisions, top = self._row_precisions(noise_precision), self._n_nuisance
+        weights = precisions if spare is None else np.concatenate([precisions, spare], axis=-1)
         # One set must get LAPACK's own rotation, which noise_gradient repeats.
-        if len(noise_precision) > 1 and table.ndim == 3 and min(table.shape[1:]) <= LARGEST_QR:
-            triangle = weighted_triangles(table, np.ascontiguousarray(precisions))
+        if len(weights) > 1 and min(tables.shape[1:3]) <= LARGEST_QR:
+            triangle = weighted_triangles(np.ascontiguousarray(tables), np.ascontiguousarray(weights))
         else:
-            table = np.sqrt(precisions)[..., None] * table
-            triangle = np.linalg.qr(
-                table if rest is None else np.concatenate([table, rest], axis=2), mode="r"
-            )
+            triangle = np.linalg.qr(np.sqrt(weights)[..., None] * np.moveaxis(tables, -1, 0), mode="r")
         unexplained = triangle[:, :, top + self.width * self.n_latents :, -1]
         twice = np.log(precisions).sum(axis=(1, 2)) + np.log(noise_precision) @ self._n_empty_rows
         twice -= (unexplained**2).sum(axis=(1, 2))

@@ -83,11 +83,11 @@ def bordered_logp(factors: np.ndarray, constant: np.ndarray) -> np.ndarray:
 
 @_compiled
 def weighted_triangles(tables: np.ndarray, precisions: np.ndarray) -> np.ndarray:
-    """Return R of the QR factorisation of ``tables`` (units, rows, columns), by Householder's reflections.
+    """Return R of the QR factorisation of ``tables`` (units, rows, columns, 1 or sets), by Householder's reflections.
 
     The rows are first weighted by the roots of each set of ``precisions`` (sets, units, rows).
     """
-    (n_units, n_rows, n_columns), n_sets = tables.shape, len(precisions)
+    (n_units, n_rows, n_columns, n_tables), n_sets = tables.shape, len(precisions)
     size = min(n_rows, n_columns)
     out = np.zeros((n_sets, n_units, size, n_columns))
     # The sets come last, so that the innermost loops vectorise.
@@ -98,7 +98,7 @@ def weighted_triangles(tables: np.ndarray, precisions: np.ndarray) -> np.ndarray
                 scale[item] = math.sqrt(precisions[item, unit, row])
             for column in range(n_columns):
                 for item in range(n_sets):
-                    work[column, row, item] = scale[item] * tables[unit, row, column]
+                    work[column, row, item] = scale[item] * tables[unit, row, column, item if n_tables > 1 else 0]
         for pivot in range(size):
             mirror = work[pivot]
             _overlaps(mirror, mirror, pivot, overlap)
@@ -125,6 +125,22 @@ def _overlaps(first: np.ndarray, second: np.ndarray, start: int, out: np.ndarray
     for row in range(start, len(first)):
         for item in range(len(out)):
             out[item] += first[row, item] * second[row, item]
+
+
+@_compiled
+def read_each(
+    starts: np.ndarray, nodes: np.ndarray, weights: np.ndarray, experiment: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """Apply each row of a sparse matrix to its own experiment's ``values`` (sets, experiments, outputs, columns)."""
+    out = np.zeros((len(values), len(experiment), values.shape[-1]))
+    for item in range(len(values)):
+        for row in range(len(experiment)):
+            own, total = values[item, experiment[row]], out[item, row]
+            for entry in range(starts[row], starts[row + 1]):
+                weight, node = weights[entry], own[nodes[entry]]
+                for column in range(len(total)):
+                    total[column] += weight * node[column]
+    return out
 
 
 @_compiled

@@ -198,11 +198,10 @@ class ObservationModel:
 
     def basis(self, basis: np.ndarray) -> np.ndarray:
         """Return a Gaussian's own basis at the observations, with D beside it (sets, N, latents)."""
-        whole = np.repeat(self.measurements.basis[None], len(basis), axis=0)
-        read = (
-            self.readout.paired(np.moveaxis(basis, -1, 0), self.aligned.experiment) / self.aligned.space.scale
-        )
-        whole[..., : len(read)] = np.moveaxis(read, 0, -1)
+        whole, count = np.empty((len(basis), *self.measurements.basis.shape)), basis.shape[-1]
+        read = self.readout.paired_columns(basis, self.aligned.experiment)
+        np.divide(read, self.aligned.space.scale[:, None], out=whole[..., :count])
+        whole[..., count:] = self.measurements.basis[:, count:]
         return whole
 
     def projection_on(self, basis: np.ndarray) -> Projection:

@@ -21,7 +21,7 @@ def test_triangles_keep_the_weighted_products_even_without_full_rank(shape):
     rng = np.random.default_rng(0)
     tables, precisions = rng.normal(size=(2, *shape)), rng.random((5, 2, shape[0]))
     tables[1, :, 0], tables[1, :, 2] = 0.0, tables[1, :, 1]
-    triangles = weighted_triangles(tables, precisions)
+    triangles = weighted_triangles(tables[..., None], precisions)
     assert not np.tril(triangles, -1).any()
     np.testing.assert_allclose(
         triangles.mT @ triangles, tables.mT @ (precisions[..., None] * tables), atol=1e-12

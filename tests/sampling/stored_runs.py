@@ -25,7 +25,7 @@ def curve(a, b, x):
     return np.stack([4 * a + x * b, 2 * b * b - a * x, a * b / 4, x * a / 8], axis=-1)
 
 
-def calibration(**options):
+def runs_and_observations():
     a, b, x = (np.arange(16) * stride % 16 / 16 for stride in (1, 5, 7))
     design = pd.DataFrame({"x": x, "a": a, "b": b})
     ensemble = pmc.Ensemble(
@@ -37,9 +37,12 @@ def calibration(**options):
         controls={"x": np.repeat([0.25, 0.75], 3)},
         sd=0.125,
     )
+    return ensemble, observations
+
+
+def calibration(**options):
     return pmc.calibration_model(
-        ensemble,
-        observations,
+        *runs_and_observations(),
         basis=np.eye(4, 2),
         kernel="squared_exponential",
         hyperparameters="sampled",

@@ -12,7 +12,7 @@ import pymc_calib as pmc
 from pymc_calib.sampling.identity import run_identity
 from pymc_calib.sampling.step_state import capture_state, restore_state
 from pymc_calib.storage.records import pack, unpack
-from tests.sampling.stored_runs import OPTIONS, RUNS, SAVED_DRAWS, STOPPED_AT
+from tests.sampling.stored_runs import OPTIONS, RUNS, SAVED_DRAWS, STOPPED_AT, runs_and_observations
 
 ARCHIVE = Path(__file__).with_name("checkpoints_version_1.zip")
 
@@ -103,3 +103,16 @@ def test_a_run_goes_on_in_warm_up(stored):
     resumed = stored.sample(stored.folder / "warm_up")
     assert all(np.isfinite(draws).all() for draws in resumed.values())
     assert are_equal(resumed, stored.draws) or not are_equal(stored.sample(), stored.draws)
+
+
+def test_a_run_of_the_old_defaults_is_refused_untouched_and_still_opens(tmp_path):
+    with zipfile.ZipFile(ARCHIVE) as archive:
+        archive.extractall(tmp_path)
+    folder = tmp_path / "calibration" / "sampling"
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    chosen = pmc.calibration_model(*runs_and_observations(), basis=np.eye(4, 2))
+    with pytest.raises(ValueError, match=r"left as it was.* CHANGELOG\.md says how to finish"):
+        pmc.sample(chosen, checkpoint=folder, **OPTIONS)
+    assert {name: (folder / name).read_bytes() for name in before} == before
+    unbroken = read(tmp_path / "calibration" / "unbroken.npz")["posterior"]
+    np.testing.assert_array_equal(pmc.open_checkpoint(folder).posterior["a"], unbroken["a"][:, :SAVED_DRAWS])
