@@ -62,7 +62,8 @@ def find_curves(runs: Ensemble) -> list[Curve]:
         if warp := fit_warp(points, places, outputs[:, rows] / runs.scale[rows].mean()):
             size = min(round(2 / np.quantile(np.diff(places), 0.1)) + 1, _MOST_POINTS_PER_POINT * len(rows))
             # More points would make the runs' noise look independent where it is not.
-            curves.append(Curve(rows, places, warp, size if runs.sd is None else len(rows)))
+            size = round(warp.extent * (size if runs.sd is None else len(rows)))
+            curves.append(Curve(rows, places, warp, size))
     return curves
 
 
@@ -181,7 +182,9 @@ class Aligned(Varying):
         labels, phrases = self.outputs.index.series_labels(), []
         kinds = {
             "stretched to a common length": [own for own in self._curves if own.warp.is_stretched],
-            "aligned to follow their moving features": [own for own in self._curves if own.warp.bends.any()],
+            "aligned to follow their moving features": [
+                own for own in self._curves if own.warp.slides or own.warp.bends.any()
+            ],
         }
         for phrase, curves in kinds.items():
             which = f" of {listed([labels[own.rows[0]] for own in curves])}" if curves and labels[0] else ""

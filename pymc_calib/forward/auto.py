@@ -11,6 +11,7 @@ Cheap forms come first, and the search ends where a costlier one cannot matter.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -36,6 +37,8 @@ _EXACT_ENOUGH = 1e-3
 _WIDE_RATIO, _GAIN_OF_A_LOG = 2.0, 0.2
 # Scales of their own matter only if the outputs' spreads differ by this factor; none is magnified over 1,000 times.
 _UNEVEN_RATIO, _SMALLEST_SCALE = 3.0, 1e-3
+# A wrapper that leaves under this share of the typical error need only score better than the plain emulator.
+_FAR_CLOSER = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +75,15 @@ class AutoRecipe:
 
     def _wrapper(self, runs: Ensemble, quick: Recipe, chosen: Recipe) -> Recipe | None:
         """Return the screened recipe that beats the ``chosen`` one, around an inner one that chooses afresh."""
-        winner, record = None, None
+        winner, record, held_out = None, None, cache(lambda recipe: cross_validate(recipe, runs))
         for name in self.screens:
             if (candidate := resolve_name(name)(runs, quick)) is None:
                 continue
             with suppress(ValueError):
-                record = record or cross_validate(chosen, runs)
-                if (trial := cross_validate(candidate, runs)).beats(record):
+                record, trial = record or held_out(chosen), held_out(candidate)
+                # A logarithm scores well on the smallest outputs alone, and the winner may still take one.
+                is_far_closer = trial.typical_error < _FAR_CLOSER * record.typical_error
+                if trial.beats(record) or (is_far_closer and trial.beats(held_out(quick))):
                     others = [other for other in self.screens if other != name]
                     winner, record = replace(candidate, inner=replace(self, screens=others)), trial
         return winner

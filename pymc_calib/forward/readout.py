@@ -87,7 +87,9 @@ class Readout:
     def paired_columns(self, columns: np.ndarray, experiment: np.ndarray) -> np.ndarray:
         """As :meth:`paired`, from (sets, experiments, outputs, columns) to (sets, entries, columns)."""
         matrix = self._interpolation
-        starts, nodes, experiment = (np.array(own, np.intp) for own in (matrix.indptr, matrix.indices, experiment))
+        starts, nodes, experiment = (
+            np.array(own, np.intp) for own in (matrix.indptr, matrix.indices, experiment)
+        )
         weights = matrix.data * self._grid.scale[nodes]
         return read_each(starts, nodes, weights, experiment, np.require(columns, float, "CW"))
 

@@ -194,7 +194,10 @@ class Projection:
             noise_precision = noise_precision[:1]
         latest = self._latest
         if latest is None or latest[0] != noise_precision.tobytes():
-            latest = self._latest = noise_precision.tobytes(), self._reduce(noise_precision, self._table[..., None])
+            latest = self._latest = (
+                noise_precision.tobytes(),
+                self._reduce(noise_precision, self._table[..., None]),
+            )
         return latest[1]
 
     def reduce_on(self, noise_precision: np.ndarray, offset: np.ndarray, basis: np.ndarray) -> Reduced:

@@ -3,6 +3,8 @@
 A run with the terms f of its inputs reaches from ``start`` = f·a to ``end`` = f·b. In between, the template's position
 s in [0, 1] lies at start + (end - start) w(s). The slope of w is 1 + Σ_k hat_k(s) f·c_k, kept positive and normalised.
 The c minimise what a regression of the warped curves on f leaves unexplained, from blurred curves to sharp ones.
+
+Where a feature leaves the grid, the template instead *slides* with it, and is longer than the grid.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ from scipy.interpolate import CubicHermiteSpline, CubicSpline
 from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
 
+from pymc_calib.gp.landmarks import follow_feature
 from pymc_calib.gp.regression import leading_scores, left_out_residuals, monomials, polynomial
 
 # The slope has so many knots, and is integrated in so many pieces that their corners do not show.
@@ -31,6 +34,8 @@ _FIRST_GAIN, _FINAL_GAIN = 0.4, 0.15
 _FEW_COMPONENTS, _SMALL_REST = 6, 0.02**2
 # An end depends on the inputs if they explain this share of its variance. No curve spans under 1% of the grid.
 _EXPLAINED, _SHORTEST = 0.8, 0.01
+# A template follows a feature this far beyond the grid, as its flank may still show.
+_MOST_BEYOND = 0.3
 
 
 def read_curve(at: np.ndarray, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -50,11 +55,15 @@ def read_curve(at: np.ndarray, values: np.ndarray, targets: np.ndarray) -> np.nd
 
 @dataclass(frozen=True, eq=False)
 class Warp:
-    """``ends`` (1 + terms, 2) hold a and b, and ``bends`` (1 + terms, knots) the c. Places run from 0 to 1."""
+    """``ends`` (1 + terms, 2) hold a and b, and ``bends`` (1 + terms, knots) the c. Places run from 0 to 1.
+
+    One that ``slides`` is longer than the grid, and stops before it would leave part of the grid uncovered.
+    """
 
     powers: np.ndarray
     ends: np.ndarray
     bends: np.ndarray
+    slides: bool = False
 
     @classmethod
     def none(cls, powers: np.ndarray) -> Self:
@@ -62,12 +71,18 @@ class Warp:
 
     @property
     def is_stretched(self) -> bool:
-        return bool(self.ends[1:].any())
+        return bool(self.ends[1:].any()) and not self.slides
+
+    @property
+    def extent(self) -> float:
+        """The most of the grid's lengths that the template spans."""
+        return float(np.ptp(self.ends[0])) if self.slides else 1.0
 
     def _edges(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         terms = polynomial(points, self.powers)
         start, end = (terms @ self.ends).T[..., None]
-        return start, np.maximum(end - start, _SHORTEST), _integrated(terms @ self.bends @ _HATS)[0]
+        length, edges = np.maximum(end - start, _SHORTEST), _integrated(terms @ self.bends @ _HATS)[0]
+        return start.clip(1 - length, 0) if self.slides else start, length, edges
 
     def places(self, points: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Return where some ``positions`` of the template lie, for each of the ``points``."""
@@ -82,8 +97,8 @@ class Warp:
         inverse = np.interp(within + apart, (edges + apart).ravel(), np.tile(_EDGES, len(points)))
         return inverse + (shares - within)
 
-    def to_record(self) -> dict[str, np.ndarray]:
-        return {"powers": self.powers, "ends": self.ends, "bends": self.bends}
+    def to_record(self) -> dict[str, np.ndarray | bool]:
+        return {"powers": self.powers, "ends": self.ends, "bends": self.bends, "slides": self.slides}
 
 
 def _integrated(bends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -111,6 +126,8 @@ def fit_warp(points: np.ndarray, places: np.ndarray, curves: np.ndarray) -> Warp
     variances = (leading_scores(samples, len(samples)) ** 2).sum(axis=0)
     if variances[min(_FEW_COMPONENTS, len(points) // 5) :].sum() <= _SMALL_REST * variances.sum():
         return stretched
+    if not stretched and (sliding := _sliding(points, warp, samples)):
+        return sliding
     error = (left_out_residuals(points, samples) ** 2).mean()
 
     terms, bends, degrees = (
@@ -124,7 +141,11 @@ def fit_warp(points: np.ndarray, places: np.ndarray, curves: np.ndarray) -> Warp
         bends = np.vstack([bends, np.zeros((own.shape[1] - len(bends), _KNOTS))])
         for blur in _BLURS[0 if degree == 1 else _FIRST_FINE_BLUR :]:
             bends, warped = _Misfit(own, samples, blur).minimised(bends)
-        left = (left_out_residuals(points, warped) ** 2).mean()
+        # The error is judged back on the grid, as a warp could hide a feature between two points of the template.
+        predicted = _unwarped(
+            warped - left_out_residuals(points, warped), _integrated(own @ bends @ _HATS)[0]
+        )
+        left = ((predicted - samples) ** 2).mean()
         if left > _FIRST_GAIN * error:
             break
         if left < least:
@@ -133,6 +154,28 @@ def fit_warp(points: np.ndarray, places: np.ndarray, curves: np.ndarray) -> Warp
         if left < _SMALL_REST * error / 10:
             break
     return best
+
+
+def _sliding(points: np.ndarray, still: Warp, samples: np.ndarray) -> Warp | None:
+    """Return the warp that slides with a feature, if one leaves the grid."""
+    terms = polynomial(points, still.powers)
+    if (place := follow_feature(terms, np.append(0, still.powers.sum(axis=1)), samples)) is None:
+        return None
+    first, last = np.quantile(terms @ place, [0, 1]).clip(-_MOST_BEYOND, 1 + _MOST_BEYOND)
+    ends = np.column_stack([place, place])
+    ends[0] -= last, first - 1
+    return replace(still, ends=ends, slides=True)
+
+
+def _unwarped(warped: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Read each of the ``warped`` curves at as many even places."""
+    even = np.linspace(0, 1, warped.shape[1])
+    return np.array(
+        [
+            np.interp(even, np.interp(even, _EDGES, own), curve)
+            for curve, own in zip(warped, edges, strict=True)
+        ]
+    )
 
 
 def _resampled(targets: np.ndarray, places: np.ndarray, curves: np.ndarray) -> np.ndarray:

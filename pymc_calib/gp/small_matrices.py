@@ -98,7 +98,9 @@ def weighted_triangles(tables: np.ndarray, precisions: np.ndarray) -> np.ndarray
                 scale[item] = math.sqrt(precisions[item, unit, row])
             for column in range(n_columns):
                 for item in range(n_sets):
-                    work[column, row, item] = scale[item] * tables[unit, row, column, item if n_tables > 1 else 0]
+                    work[column, row, item] = (
+                        scale[item] * tables[unit, row, column, item if n_tables > 1 else 0]
+                    )
         for pivot in range(size):
             mirror = work[pivot]
             _overlaps(mirror, mirror, pivot, overlap)

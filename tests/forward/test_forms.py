@@ -238,3 +238,18 @@ def test_the_default_finds_the_form_and_every_analysis_serves_it(simulator, word
         assert any(
             ax.has_data() for ax in getattr(pmc.plots, plot)(result, figure=matplotlib.figure.Figure()).flat
         )
+
+
+def late_pulse(a, b):
+    return (0.3 + a[:, None]) / np.cosh((15 + 15 * a[:, None]) * (GRID - 0.2 - 1.1 * b[:, None])) ** 2
+
+
+@pytest.mark.slow
+def test_the_default_follows_a_pulse_that_comes_too_late_and_whose_logarithm_scores_well(tmp_path):
+    pmc.Emulator.fit(runs_of(late_pulse)).to_netcdf(tmp_path / "emulator.nc")
+    new = np.random.default_rng(0).random((200, 2))
+    with xr.open_datatree(tmp_path / "emulator.nc") as saved:
+        found = pmc.Emulator(saved).predict(new)
+    errors = np.abs(found["mean"].values - late_pulse(*new.T))
+    assert np.median(errors.max(axis=1)) < 0.03
+    assert np.mean(errors < 3 * found["sd"].values + 1e-4) > 0.95

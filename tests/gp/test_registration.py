@@ -23,6 +23,20 @@ def test_a_moving_peak_is_held_at_one_position():
     np.testing.assert_allclose(warp.positions(POINTS, warp.places(POINTS, PLACES)) - PLACES, 0, atol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [lambda gap: np.exp(-(gap**2)), np.tanh], ids=["peak", "front"])
+def test_a_feature_that_leaves_the_grid_is_held_too(shape):
+    centres = -0.2 + 1.4 * POINTS[:, :1]
+    warp = fit_warp(POINTS, PLACES, (1 + POINTS[:, 1:]) * shape((PLACES - centres) / 0.03))
+    assert warp.extent * warp.positions(POINTS, centres).std() < 0.03 / 5
+    assert (np.abs(warp.positions(POINTS, PLACES) - 0.5) < 0.5 + 1e-12).all()
+
+
+def test_a_warp_cannot_gain_by_hiding_a_feature():
+    """The peak's place is unrelated to the inputs, so any gain would be false."""
+    centres = np.random.default_rng(3).uniform(-0.2, 1.2, (40, 1))
+    assert fit_warp(POINTS, PLACES, np.exp(-(((PLACES - centres) / 0.03) ** 2))) is None
+
+
 def test_ends_are_learnt_although_some_runs_outlast_the_grid():
     ends = 0.6 + 0.6 * POINTS[:, :1]
     warp = fit_warp(POINTS, PLACES, np.where(ends >= PLACES, (PLACES / ends) ** 2, np.nan))

@@ -24,6 +24,8 @@ _REFERENCE_SHARE = 0.04  # Some proposals always come from the whole prior, so t
 # In estimated seconds: for the scouts; the most for one move of the population, and for one iteration's batch;
 # and what a batch may take in any case.
 _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04, 4e-4
+# An iteration takes about this long besides its batch. Beyond it, a fresh point costs more than it is worth.
+_OVERHEAD = 2e-3
 
 
 def joint_coordinates(survey: Survey) -> np.ndarray:
@@ -100,7 +102,8 @@ class JointMove(Move):
         if visited[-1] and (moved := state.moved(self.coordinates, points[visited[-1]])).logp > -math.inf:
             state = moved
         if phase.rate:
-            self._adapt(phase.rate, accepted[:n_local], is_stuck=not accepted[n_local:].any())
+            seconds = count * state.target.seconds_per_point
+            self._adapt(phase.rate, accepted[:n_local], seconds, is_stuck=not accepted[n_local:].any())
             stride = 1 + count // _REMEMBERED_PER_ITERATION
             self.history = extended(self.history, points[visited[(len(visited) - 1) % stride :: stride]])
         return state, accepted[n_local:].mean()
@@ -113,13 +116,13 @@ class JointMove(Move):
             np.repeat(self._mixture.perturb(start, step, rng), count, axis=0), step, rng
         )
 
-    def _adapt(self, rate: float, local_accepted: np.ndarray, *, is_stuck: bool) -> None:
+    def _adapt(self, rate: float, local_accepted: np.ndarray, seconds: float, *, is_stuck: bool) -> None:
         if len(local_accepted):
             self.step = min(
                 self.step * math.exp(rate * (local_accepted.mean() - _TARGET_LOCAL_ACCEPTANCE)), 0.7
             )
         # The share of iterations that may fail to reach a fresh point.
-        patience = 0.2 if self.is_costly else 0.03
+        patience = 0.2 if self.is_costly else min(0.03 * max(seconds / _OVERHEAD, 1.0), 0.2)
         batch = self.batch * math.exp(max(rate, 0.3) * (is_stuck - patience))
         self.batch = min(max(batch, self.batch_range[0]), self.batch_range[1])
         self.stuck += 0.05 * (is_stuck - self.stuck)
