@@ -11,7 +11,6 @@ Cheap forms come first, and the search ends where a costlier one cannot matter.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -75,15 +74,15 @@ class AutoRecipe:
 
     def _wrapper(self, runs: Ensemble, quick: Recipe, chosen: Recipe) -> Recipe | None:
         """Return the screened recipe that beats the ``chosen`` one, around an inner one that chooses afresh."""
-        winner, record, held_out = None, None, cache(lambda recipe: cross_validate(recipe, runs))
+        winner, record = None, None
         for name in self.screens:
             if (candidate := resolve_name(name)(runs, quick)) is None:
                 continue
             with suppress(ValueError):
-                record, trial = record or held_out(chosen), held_out(candidate)
+                record, trial = record or cross_validate(chosen, runs), cross_validate(candidate, runs)
                 # A logarithm scores well on the smallest outputs alone, and the winner may still take one.
                 is_far_closer = trial.typical_error < _FAR_CLOSER * record.typical_error
-                if trial.beats(record) or (is_far_closer and trial.beats(held_out(quick))):
+                if trial.beats(record) or (is_far_closer and trial.beats(cross_validate(quick, runs))):
                     others = [other for other in self.screens if other != name]
                     winner, record = replace(candidate, inner=replace(self, screens=others)), trial
         return winner

@@ -91,7 +91,7 @@ class Readout:
             np.array(own, np.intp) for own in (matrix.indptr, matrix.indices, experiment)
         )
         weights = matrix.data * self._grid.scale[nodes]
-        return read_each(starts, nodes, weights, experiment, np.require(columns, float, "CW"))
+        return read_each(starts, nodes, weights, experiment, np.require(columns, float, ["C", "W"]))
 
     def deviations(
         self, marginals: Sequence[Marginal], rows: np.ndarray | slice = slice(None)

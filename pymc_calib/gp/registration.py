@@ -141,14 +141,12 @@ def fit_warp(points: np.ndarray, places: np.ndarray, curves: np.ndarray) -> Warp
         bends = np.vstack([bends, np.zeros((own.shape[1] - len(bends), _KNOTS))])
         for blur in _BLURS[0 if degree == 1 else _FIRST_FINE_BLUR :]:
             bends, warped = _Misfit(own, samples, blur).minimised(bends)
-        # The error is judged back on the grid, as a warp could hide a feature between two points of the template.
-        predicted = _unwarped(
-            warped - left_out_residuals(points, warped), _integrated(own @ bends @ _HATS)[0]
-        )
-        left = ((predicted - samples) ** 2).mean()
-        if left > _FIRST_GAIN * error:
+        residuals = left_out_residuals(points, warped)
+        if (left := (residuals**2).mean()) > _FIRST_GAIN * error:
             break
-        if left < least:
+        # The gain must hold back on the grid, as a warp could hide a feature between two points of the template.
+        predicted = _unwarped(warped - residuals, _integrated(own @ bends @ _HATS)[0])
+        if left < least and ((predicted - samples) ** 2).mean() < _FINAL_GAIN * error:
             padded = np.vstack([bends, np.zeros((len(centre) - len(bends), _KNOTS))])
             best, least = replace(warp, bends=np.vstack([-centre @ padded, padded])), left
         if left < _SMALL_REST * error / 10:
