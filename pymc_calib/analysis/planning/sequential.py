@@ -147,7 +147,9 @@ def calibrate_sequentially(
     running["same_simulator"] |= checked_flag("same_simulator", same_simulator)
     modelling = _checked_options(model_options, "model_options", calibration_model, [])
     sampling = _checked_options(sample_options, "sample_options", sample, ["progressbar"])
-    check_arguments(**{key: sampling[key] for key in ("draws", "tune", "chains", "cores", "executor")})
+    check_arguments(
+        **{key: sampling[key] for key in ("draws", "tune", "chains", "cores", "max_calls", "executor")}
+    )
     with _folder(checkpoint) as folder:
         plan = Plan.load(folder, random_seed) or _first_plan(
             design, bounds, n_runs, running, modelling, random_seed
