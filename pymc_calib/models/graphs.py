@@ -126,7 +126,7 @@ def start_where(model: pm.Model, conditions: dict[str, Tensor]) -> None:
     sources = set(ancestors([stacked]))
     parents = [rv for rv in model.free_RVs if rv in sources]
     supports = [support(rv, model.rvs_to_transforms[rv]) or (-np.inf, np.inf) for rv in parents]
-    for met, *values in _draws([stacked, *parents], _DRAWS_FOR_A_START):
+    for met, *values in joint_draws([stacked, *parents], _DRAWS_FOR_A_START):
         if met.all() and all(
             np.all((low < own) & (own < high)) for own, (low, high) in zip(values, supports, strict=True)
         ):
@@ -149,7 +149,7 @@ def prior_draws_within(value: Tensor, name: str, lower: float, upper: float) -> 
         value, count = change_dist_size(value, (_DRAWS_KEPT,), expand=True), _DRAWS_AT_ONCE
     kept: list[float] = []
     seen: list[np.ndarray] = []
-    for (draw,) in _draws([value], count):
+    for (draw,) in joint_draws([value], count):
         kept += draw[(draw >= lower) & (draw <= upper)].tolist()
         seen.append(draw.ravel()[:_DRAWS_KEPT])
         if len(kept) >= _DRAWS_KEPT:
@@ -181,7 +181,7 @@ def score_correlation(values: list[Tensor]) -> np.ndarray | None:
     if sum(map(len, sources)) == len(set().union(*sources)):
         return None
     draws = np.array(
-        [own for (own,) in _draws([pt.stack([value.ravel()[0] for value in values])], _DRAWS_KEPT)]
+        [own for (own,) in joint_draws([pt.stack([value.ravel()[0] for value in values])], _DRAWS_KEPT)]
     )
     if not len(draws):
         return None
@@ -201,7 +201,7 @@ def at_start(model: pm.Model, graph: Tensor) -> np.ndarray:
     return function(model.initial_point(random_seed=0))
 
 
-def _draws(variables: list[Tensor], count: int) -> Iterator[list[np.ndarray]]:
+def joint_draws(variables: list[Tensor], count: int) -> Iterator[list[np.ndarray]]:
     """Yield joint draws; none of an improper prior, or of one that would call a simulator."""
     if simulators_behind(variables):
         return

@@ -22,11 +22,12 @@ from pymc_calib.data.readers.design import input_space
 from pymc_calib.data.readers.numbers import parse_number
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.models.direct.density import observed_logp
-from pymc_calib.models.direct.pilot import Pilot, Settings, coarse
+from pymc_calib.models.direct.pilot import Pilot, coarse
 from pymc_calib.models.direct.search import Search
+from pymc_calib.models.direct.settings import settings_of
 from pymc_calib.models.discrepancy import read_discrepancy
 from pymc_calib.models.distributions import Tensor
-from pymc_calib.models.error_choice import Unknowns, choose_errors, tested_terms
+from pymc_calib.models.error_choice import choose_errors, tested_terms
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
 from pymc_calib.models.graphs import at_start, static_shape
@@ -82,8 +83,11 @@ def add_simulator(
     # The priors come first, since they say where the simulator may be called.
     experiments = _experiments(observations, inputs)
     stored = add_parameters(model, experiments, given, region)[1]
-    settings = Settings(experiments, Unknowns(experiments, stored, region), stored["parameters"])
-    pilot = Pilot.run(unplaced, settings, index, description.log_outputs)
+    rows, row_of = _rows(model, experiments, stored["parameters"])
+    settings = settings_of(
+        model, experiments, stored, region, pt.specify_shape(rows[row_of], (len(row_of), len(inputs.names)))
+    )
+    pilot = Pilot.run(unplaced, experiments, settings, index, description.log_outputs)
 
     forward = ExactSimulator(pilot.linked, inputs, pilot.space, pilot.curves)
     forward.interpolates_smoothly = priors.smooth_interpolation and len(pilot.curves) > 0
@@ -100,9 +104,9 @@ def add_simulator(
 
     hyper = Hyperparameters(model, priors)
     hyper.fix_emulator(forward.hyper)
-    rows, row_of = _rows(model, observed, stored["parameters"])
-    if not np.isfinite(observed.offset(forward.offsets(at_start(model.root, rows))[None, row_of])).all():
-        _start_at(model.root, inputs, stored["parameters"], settings(search.best[None])[0])
+    start = at_start(model.root, rows)[None, row_of]
+    if not settings.allows_start or not np.isfinite(observed.offset(forward.offsets(start))).all():
+        settings.start_at(model.root, search.best)
     is_allowed = _is_allowed(model, inputs, rows, stored)
     # A simulator is not called at NaN, whichever sampler asks.
     outputs = _at_entries(observed, *pilot.linked.graph(pt.switch(is_allowed, rows, np.nan)), row_of)
@@ -243,12 +247,3 @@ def _where_logged(function: Any, values: Tensor, is_logged: np.ndarray) -> Tenso
     if not is_logged.any():
         return values
     return pt.switch(is_logged, function(pt.switch(is_logged, values, 1.0)), values)
-
-
-def _start_at(model: pm.Model, inputs: InputSpace, sources: Record, values: np.ndarray) -> None:
-    """Start at ``values`` (experiments, inputs), in place of the priors' centre, where the simulator fails."""
-    for name, source in sources.items():
-        if isinstance(source, str) and (variable := model.named_vars[source]) in model.free_RVs:
-            shape = static_shape(variable)
-            own = values[: int(np.prod(shape)), inputs.find(name)]
-            model.set_initval(variable, own.reshape(shape).astype(variable.dtype))

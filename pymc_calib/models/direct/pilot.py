@@ -1,7 +1,6 @@
 """The first calls of a simulator, which show where its outputs lie, how large they are, and whether they repeat."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,21 +8,18 @@ import numpy as np
 from pymc_calib.data.aliases import LogOutputs
 from pymc_calib.data.alignment import AlignedObservations, align
 from pymc_calib.data.index import OutputIndex
-from pymc_calib.data.input_prior import points_within
 from pymc_calib.data.messages import counted
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.scaling import read_log_outputs
-from pymc_calib.forward.exact import ExactSimulator, typed_values
-from pymc_calib.models.error_choice import Unknowns
+from pymc_calib.forward.exact import ExactSimulator
+from pymc_calib.models.direct.settings import Settings
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.simulators.calls import SimulatorError
 from pymc_calib.simulators.linked import Linked, Unplaced, refuse_stochastic
 from pymc_calib.simulators.outputs import Layout, Output
 from pymc_calib.simulators.placing import placed_outputs
-from pymc_calib.storage.records import Record
 
-# Settings of the parameters: in one round, and in all before a simulator that hardly ever works is given up.
-ROUND, _MOST_SETTINGS = 64, 1024
+ROUND = 64  # Settings of the parameters: a power of two, at which Sobol points are most even.
 _FEWEST_WORKING = 8  # Enough for a rough spread, and a few starts of a search.
 _TRIALS = 3  # Of three outputs, one that was cut short is outvoted.
 # Threads may add in another order each time. Noise as small as this, beside the outputs' size, is harmless too.
@@ -37,31 +33,6 @@ _GRAIN = 2.0**-24
 
 
 @dataclass(frozen=True, eq=False)
-class Settings:
-    """Maps quantiles of the parameters' priors (sets, size) to the simulator's inputs (sets, experiments, inputs)."""
-
-    observed: ObservationModel
-    unknowns: Unknowns
-    sources: Record
-
-    def __call__(self, quantiles: np.ndarray) -> np.ndarray:
-        inputs, aligned = self.observed.forward.inputs, self.observed.aligned
-        values = typed_values(inputs, self.unknowns(quantiles))
-        values[..., [inputs.find(name) for name in aligned.control_names]] = self.observed.control_values
-        for name, source in self.sources.items():
-            if not isinstance(source, str):
-                values[..., inputs.find(name)] = source
-        return values
-
-    @cached_property
-    def scouts(self) -> np.ndarray:
-        """Quantiles that are spread evenly over all that the constraint allows, as is any start of them."""
-        if not (size := self.unknowns.size):
-            return np.empty((1, 0))
-        return points_within(self.unknowns.violation, _MOST_SETTINGS, size, np.random.default_rng(0))
-
-
-@dataclass(frozen=True, eq=False)
 class Pilot:
     """``outputs`` (sets, experiments, grid) are the first scouts', as they are modelled. ``space`` is scaled."""
 
@@ -71,9 +42,14 @@ class Pilot:
 
     @classmethod
     def run(
-        cls, unplaced: Unplaced, settings: Settings, index: OutputIndex | None, log_outputs: LogOutputs
+        cls,
+        unplaced: Unplaced,
+        experiments: ObservationModel,
+        settings: Settings,
+        index: OutputIndex | None,
+        log_outputs: LogOutputs,
     ) -> Self:
-        observations, inputs = settings.observed.observations, settings.observed.forward.inputs
+        observations, inputs = experiments.observations, experiments.forward.inputs
         values = settings(settings.scouts)
         # Each trial is another experiment's, so that labels which depend on the controls show as such.
         rows = values[np.arange(len(values)), np.arange(len(values)) % values.shape[1]]

@@ -9,7 +9,8 @@ from scipy.linalg import solve_triangular
 
 from pymc_calib.forward.exact import ExactSimulator, all_offset
 from pymc_calib.forward.model import ForwardModel, Gaussian
-from pymc_calib.models.direct.pilot import ROUND, Settings
+from pymc_calib.models.direct.pilot import ROUND
+from pymc_calib.models.direct.settings import Settings
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.storage.records import Record
 
@@ -20,7 +21,7 @@ _MOST_STEPS = 25  # Of one descent. The tangent finishes one that is cut short.
 _SETTLED = 1e-3  # A descent ends when a step gains less than this share of the misfit.
 _FIRST_STARTS, _FURTHER_STARTS, _FURTHER_SCOUTS = 2, 5, 3 * ROUND
 _LEVELS = 16  # Of a scan along one parameter.
-_APART = 0.1  # Starts nearer than this in every quantile would most likely end alike.
+_APART = 0.1  # Starts nearer than this along every side of the cube would most likely end alike.
 _WORST = 1e100  # A larger residual could overflow when it is squared.
 
 
@@ -46,14 +47,13 @@ class Search:
         self._costs = self._cost(self._residuals_of(offsets))
         self.best, self._least = self._scouts[self._costs.argmin()], float(self._costs.min())
         self._tried: list[np.ndarray] = []
-        # A whole number or a category does not move under a small step.
-        levels = np.linspace(0.3, 0.7, 5)[:, None] * np.ones(len(self.best))
-        self._smooth = np.array([self._moves(levels, at) for at in range(len(self.best))], dtype=bool)
+        self._smooth = np.array([self._moves(at) for at in range(len(self.best))], dtype=bool)
 
-    def _moves(self, quantiles: np.ndarray, column: int) -> bool:
-        shifted = quantiles + 1e-9 * (np.arange(quantiles.shape[1]) == column)
-        unknowns = self._settings.unknowns
-        return bool((unknowns(shifted) != unknowns(quantiles)).any(axis=(1, 2)).mean() > 0.5)
+    def _moves(self, column: int) -> bool:
+        """Whether a tiny step changes the inputs. A whole number or a category stays as it is."""
+        points = self._scouts[:3]
+        shifted = points + _STEP**2 * (np.arange(points.shape[1]) == column)
+        return bool((self._settings(shifted) != self._settings(points)).any(axis=(1, 2)).mean() > 0.5)
 
     @property
     def has_descended(self) -> bool:
@@ -89,36 +89,33 @@ class Search:
 
     def tangent(self) -> ForwardModel:
         """Return the simulator to first order about the best fit, by central differences where they work."""
-        unknowns, shifts = self._settings.unknowns, _STEP * np.eye(len(self.best))
-        centre = unknowns(self.best[None])[0]
-        moved = np.array(
-            [(unknowns(self._inside(self.best + own)[None])[0] != centre).any(axis=0) for own in shifts]
+        shifts, forward = _STEP * np.eye(len(self.best))[self._smooth], self._forward
+        points = np.vstack([self.best, self._inside(self.best + shifts), self._inside(self.best - shifts)])
+        values, offsets = self._settings(points), self._offsets(points)
+        unit = forward.inputs.values_to_unit(values.reshape(-1, values.shape[-1])).reshape(values.shape)
+        works = np.isfinite(self._observed.offset(offsets)).all(axis=1)[:, None, None]
+        # A side that fails is replaced by the centre.
+        features, offsets = (
+            np.where(works, own, own[0]) for own in (forward.features(unit), np.nan_to_num(offsets))
         )
-        offset, features = self._offsets(self.best[None])[0], self._forward.features
-        slopes = np.zeros((len(centre), len(features.input), offset.shape[1]))
-        for column in range(centre.shape[1]):
-            # One parameter's values move together, since each acts on its own experiment alone.
-            shift = _STEP * (moved.reshape(-1, centre.shape[1])[:, column] & self._smooth)
-            if shift.any():
-                ends = self._inside(self.best + np.outer([1, -1], shift))
-                runs = (unknowns(ends) - centre)[..., [column]]
-                sides = np.ma.masked_invalid((self._offsets(ends) - offset) / np.where(runs, runs, np.nan))
-                slopes[:, features.input.tolist().index(column)] = sides.mean(axis=0).filled(0.0)
-        return _Tangent(self._forward, features(centre), np.nan_to_num(offset), slopes)
+        runs, rises = (np.subtract(*np.split(own[1:], 2)).swapaxes(0, 1) for own in (features, offsets))
+        sizes = np.where(runs.any(axis=1), np.linalg.norm(runs, axis=1), 1.0)[:, None]
+        slopes = np.linalg.pinv(runs / sizes, rtol=_STEP**2) @ rises / sizes.mT
+        return _Tangent(forward, features[0], offsets[0], slopes)
 
     @staticmethod
-    def _inside(quantiles: np.ndarray) -> np.ndarray:
-        return quantiles.clip(_EDGE, 1 - _EDGE)
+    def _inside(points: np.ndarray) -> np.ndarray:
+        return points.clip(_EDGE, 1 - _EDGE)
 
-    def _offsets(self, quantiles: np.ndarray) -> np.ndarray:
-        """Call the simulator, except where the constraint rules a set out."""
-        offsets = np.full((len(quantiles), self._observed.n_experiments, len(self._forward.outputs)), np.nan)
-        if len(quantiles) and (allowed := self._settings.unknowns.violation(quantiles) == 0).any():
-            offsets[allowed] = self._forward.offsets(self._settings(quantiles[allowed]))
+    def _offsets(self, points: np.ndarray) -> np.ndarray:
+        """Call the simulator, except where the prior rules a set out."""
+        offsets = np.full((len(points), self._observed.n_experiments, len(self._forward.outputs)), np.nan)
+        if len(points) and (allowed := self._settings.allows(points)).any():
+            offsets[allowed] = self._forward.offsets(self._settings(points[allowed]))
         return offsets
 
-    def _residuals(self, quantiles: np.ndarray) -> np.ndarray:
-        return self._residuals_of(self._offsets(quantiles))
+    def _residuals(self, points: np.ndarray) -> np.ndarray:
+        return self._residuals_of(self._offsets(points))
 
     def _residuals_of(self, offsets: np.ndarray) -> np.ndarray:
         seen = self._observed.offset(offsets)

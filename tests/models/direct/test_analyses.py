@@ -48,6 +48,7 @@ def test_the_stored_outputs_serve_at_the_observed_entries(reopened):
     np.testing.assert_array_equal(lines, X.reshape(2, 6))
 
 
+@pytest.mark.slow
 def test_elsewhere_it_takes_the_simulator_once_for_each_draw(reopened):
     for needs_it in (lambda: pmc.predict(reopened, index=[3.0]), lambda: pmc.sensitivity(reopened)):
         with pytest.raises(ValueError, match="as simulator="):
@@ -105,6 +106,7 @@ def test_sensitivity_has_the_closed_form(n_outputs):
     np.testing.assert_allclose(indices["main_effect"][0, [0, -1], 0], [3, 5], atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraint", [None, lambda p: p["a"] + p["b"] < 4.5])
 def test_sensitivity_leaves_out_failed_calls(constraint):
     def fails(theta):

@@ -19,6 +19,7 @@ def outputs_of(function, observations, bounds=BOUNDS, **options):
     return evaluate(model, "calib_outputs", a=1.1, b=0.7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "index"),
     [
@@ -55,6 +56,7 @@ def test_without_an_index_the_outputs_lie_at_the_observed_entries(returned, at, 
     np.testing.assert_allclose(found, decay([1.1, 0.7], np.array(at)[observations.kept]))
 
 
+@pytest.mark.slow
 def test_labels_series_and_fields_are_matched():
     by_name = pmc.Observations(pd.Series({"sum": 2.0, "ratio": 1.5}), sd=0.1)
     found = outputs_of(lambda t: {"ratio": t[0] / t[1], "spare": 0.0, "sum": t[0] + t[1]}, by_name)
@@ -114,6 +116,7 @@ def test_a_program_gets_its_inputs_by_name():
     np.testing.assert_allclose(outputs_of(program, pmc.Observations([2.0, 0.5], sd=0.1)), [1.8, 0.4])
 
 
+@pytest.mark.slow
 def test_it_is_never_called_where_the_prior_or_the_constraint_forbids():
     function, bump = Noted(decay), 0.2 * np.exp(-8 * (X - 1) ** 2)
     model = pmc.calibration_model(
@@ -131,6 +134,26 @@ def test_it_is_never_called_where_the_prior_or_the_constraint_forbids():
     assert b.min() >= 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bias", [0.0, 0.2])
+def test_it_keeps_to_variables_that_depend_on_each_other(bias):
+    function = Noted(lambda theta: theta[0] * np.exp(-X) + theta[1] * np.exp(-4 * X) + theta[2] * X)
+    values = np.random.default_rng(0).normal(function([0.5, 0.3, 0.2]) + bias * np.sin(7 * X), 0.02)
+    with pm.Model() as model:
+        shares = pm.Dirichlet("shares", np.ones(3))
+        pm.Potential("order", pm.math.switch(shares[0] > shares[1], 0.0, -np.inf))
+        pmc.calibration_model(
+            function,
+            pmc.Observations(values, index=X, sd=0.02),
+            bounds=dict.fromkeys("abc", (0, 1)),
+            parameters={name: shares[at] for at, name in enumerate("abc")},
+        )
+    np.testing.assert_allclose(np.sum(function.thetas, axis=1), 1)
+    assert all(theta[0] > theta[1] for theta in function.thetas)
+    assert fit_of(model).calibration.form.process == bool(bias)
+    assert np.isfinite(model.compile_logp(mode="FAST_COMPILE")(model.initial_point()))
+
+
 def test_a_start_at_which_it_fails_is_moved():
     def fails_in_the_middle(theta):
         return np.nan if abs(theta[1] - 1.5) < 0.3 else decay(theta)
@@ -140,6 +163,7 @@ def test_a_start_at_which_it_fails_is_moved():
     assert not fit_of(model).calibration.form.process
 
 
+@pytest.mark.slow
 def test_a_bias_is_found_in_hundreds_of_calls_and_the_same_record_results():
     records = []
     for _ in range(2):
@@ -152,6 +176,7 @@ def test_a_bias_is_found_in_hundreds_of_calls_and_the_same_record_results():
     np.testing.assert_array_equal(*records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frequency", [7.3, 16.1, 27.6])
 def test_a_narrow_mode_is_not_taken_for_a_bias(frequency):
     time = np.linspace(0, 4, 60)
@@ -168,6 +193,7 @@ def test_a_narrow_mode_is_not_taken_for_a_bias(frequency):
     assert not fit_of(model).calibration.form.process
 
 
+@pytest.mark.slow
 def test_errors_that_grow_are_found():
     time = np.linspace(0, 5, 80)
     values = decay([1.2, 0.8], time) * np.random.default_rng(0).lognormal(0, 0.1, 80)

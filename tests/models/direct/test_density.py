@@ -72,6 +72,7 @@ def test_the_likelihood_and_its_conditionals_equal_the_dense_normal(name):
     np.testing.assert_allclose(found, stats.norm(scale=precision.diagonal() ** -0.5).logpdf(gaps), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_predictions_are_the_simulator_and_the_dense_posterior_of_the_bias():
     exact, count = Exact("covariance across experiments"), 1000
     idata, (mean, bias, noise) = exact.result(count), exact.parts()
@@ -104,6 +105,7 @@ def test_logged_outputs_have_errors_that_are_factors():
     np.testing.assert_allclose(evaluate(model, "calib_outputs", a=1.1, b=0.7), decay([1.1, 0.7]))
 
 
+@pytest.mark.slow
 def test_the_process_equals_the_dense_normal_and_has_its_gradient():
     observations = measured()
     model = pmc.calibration_model(decay, observations, bounds=BOUNDS, discrepancy=pmc.Discrepancy.process())
