@@ -107,8 +107,8 @@ class Emulator:
 
     @property
     def ensemble(self) -> Ensemble:
-        """The runs that it was fitted to."""
-        return self._forward.ensemble
+        """The runs that it was fitted to; with several fidelities, those of the lowest first."""
+        return self._forward.all_runs
 
     @property
     def n_components(self) -> int:

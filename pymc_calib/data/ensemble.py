@@ -20,6 +20,7 @@ from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.pairing import by_run
 from pymc_calib.data.readers import runs
 from pymc_calib.data.readers.design import input_space, read_design, unstated, with_gaps
+from pymc_calib.data.readers.fidelity import with_fidelity
 from pymc_calib.data.readers.numbers import refuse_cells, to_floats
 from pymc_calib.data.readers.own_grids import has_own_grids, on_common_grid
 from pymc_calib.data.readers.tables import is_unlabelled
@@ -63,6 +64,9 @@ class Ensemble(Frozen):
         to True. Observations and predictions stay in your units.
     keep_incomplete : bool, default True
         Keep runs that lack only some outputs, such as curves that end early. With False they are dropped.
+    fidelity : float, array or str, optional
+        Each run's level, where cheap, coarse runs go with a few fine ones; or the name of the design's column that
+        holds it. The highest level is the one that is predicted and calibrated.
 
     Attributes
     ----------
@@ -74,6 +78,8 @@ class Ensemble(Frozen):
         In your units.
     sd : ndarray of the same shape, or None
         In your units.
+    fidelity : ndarray, shape (n_runs,), or None
+        Each run's level.
     interrupted : bool
         Whether Ctrl-C stopped the :func:`run_ensemble` that made it.
 
@@ -101,6 +107,7 @@ class Ensemble(Frozen):
     output_space: OutputSpace
     outputs: np.ndarray
     sd: np.ndarray | None
+    fidelity: np.ndarray | None = None
     interrupted: bool = False
     _values: np.ndarray
     _rows: pd.Index  # The design's labels, for messages.
@@ -122,9 +129,10 @@ class Ensemble(Frozen):
         log_inputs: Names = (),
         log_outputs: LogOutputs = False,
         keep_incomplete: bool = True,
+        fidelity: Values | str | None = None,
     ) -> None:
         keep_incomplete = checked_flag("keep_incomplete", keep_incomplete)
-        settings = read_design(design, bounds, categorical)
+        settings, levels = with_fidelity(read_design(design, bounds, categorical), fidelity)
         if has_own_grids(outputs):
             table, grid = on_common_grid(outputs, index, keep_incomplete=keep_incomplete)
             order, numbered = np.arange(len(grid)), False
@@ -143,6 +151,7 @@ class Ensemble(Frozen):
             Failures.of(settings[is_run & ~complete], "Its outputs are missing."),
         )
         settings, rows, kept = settings[complete & is_run], rows[complete & is_run], order[columns[order]]
+        self._set(fidelity=None if levels is None else levels[design_rows][complete & is_run])
         tight = input_space(settings, bounds, log_inputs)
         inputs = with_gaps(tight, tried, inferred := unstated(tight, bounds))
         if (beyond := inputs.beyond(inputs.to_unit(settings))).any():
@@ -212,6 +221,17 @@ class Ensemble(Frozen):
         at = list(reasons)
         added = Failures.of(self.design.set_axis(self._rows).iloc[at], list(reasons.values()))
         return self.take(np.delete(np.arange(self.n_runs), at))._with(_failures=self._failures.joined(added))
+
+    def _levels(self) -> list[Self]:
+        """Return the runs of each fidelity, from the lowest. The failures stay with the highest."""
+        if self.fidelity is None or not np.ptp(self.fidelity):
+            return [self]
+        *lower, highest = (self.take(self.fidelity == level) for level in np.unique(self.fidelity))
+        return [*(own._with(_failures=Failures.of(self.design[:0], [])) for own in lower), highest]
+
+    @property
+    def _level(self) -> float:
+        return 0.0 if self.fidelity is None else float(self.fidelity.max())
 
     def _as_published(self) -> Self:
         """Return the ensemble as GPMSA sees it: within the runs' own range, and with no word of failures."""
@@ -307,7 +327,9 @@ class Ensemble(Frozen):
         if len(taken) == 0:
             raise ValueError("No runs were chosen. Choose at least one.")
         sd = None if self.sd is None else self.sd[taken]
-        new = self._with(_rows=self._rows[taken])
+        new = self._with(
+            _rows=self._rows[taken], fidelity=None if self.fidelity is None else self.fidelity[taken]
+        )
         return new._set_runs(self.inputs, self._values[taken], self.outputs[taken], sd)
 
     def join(self, other: "Ensemble") -> Self:
@@ -322,7 +344,7 @@ class Ensemble(Frozen):
         Raises
         ------
         ValueError
-            If the inputs or the outputs differ, or only one of the two has ``sd``.
+            If the inputs or the outputs differ, or only one of the two has ``sd`` or ``fidelity``.
         TypeError
             If ``other`` is not an ensemble.
 
@@ -335,8 +357,9 @@ class Ensemble(Frozen):
         """
         if not isinstance(other, Ensemble):
             raise TypeError(f"Only an Ensemble can be joined, not a {type(other).__name__}. Make one first.")
-        if (self.sd is None) != (other.sd is None):
-            raise ValueError("Only one of the ensembles has sd. Give it for both, or for neither.")
+        for name in ("sd", "fidelity"):
+            if (getattr(self, name) is None) != (getattr(other, name) is None):
+                raise ValueError(f"Only one of the ensembles has {name}. Give it for both, or for neither.")
         tight = self._tight_inputs.union(other._tight_inputs)
         inferred = [
             name for name in self._inferred if other.inputs.names[other.inputs.find(name)] in other._inferred
@@ -358,6 +381,9 @@ class Ensemble(Frozen):
         sd = None if self.sd is None or other.sd is None else np.vstack([self.sd, other.sd[:, columns]])
         new = self._with(
             _rows=pd.RangeIndex(len(values)),
+            fidelity=None
+            if self.fidelity is None or other.fidelity is None
+            else np.append(self.fidelity, other.fidelity),
             _failures=self._failures.joined(other._failures),
             _tight_inputs=tight,
             _inferred=inferred,
@@ -368,6 +394,8 @@ class Ensemble(Frozen):
         """Return the content as a dictionary of plain values and arrays, for storing."""
         space, log_outputs = self.output_space, self.log_outputs
         # A checkpoint holds a hash of this record, so the keys keep their order.
+        optional = {"failures": self._failures.to_record()} if len(self._failures) else {}
+        optional |= {} if self.fidelity is None else {"fidelity": self.fidelity}
         return {
             "inputs": self.inputs.to_record(),
             "given_index": space.given_index.to_record(),
@@ -381,7 +409,7 @@ class Ensemble(Frozen):
             "kept_outputs": space.kept,
             "is_numbered": space.is_numbered,
             "scale_choice": self._scale_choice,
-        } | ({"failures": self._failures.to_record()} if len(self._failures) else {})
+        } | optional
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
@@ -406,6 +434,7 @@ class Ensemble(Frozen):
             _values=copy(record["values"]),
             outputs=copy(record["outputs"]),
             sd=copy(record["sd"]),
+            fidelity=copy(record.get("fidelity")),
             _scale_choice=copy(record["scale_choice"]),
         )
 
@@ -413,6 +442,9 @@ class Ensemble(Frozen):
         logged = self.log_outputs
         which = "" if isinstance(logged, bool) else f"{listed(logged)} "
         notes = [f", {which}on a log scale"] * bool(logged) + [", with noise"] * (self.sd is not None)
+        if self.fidelity is not None:
+            counts = zip(*np.unique(self.fidelity, return_counts=True), strict=True)
+            notes += ["; " + ", ".join(f"{count} at fidelity {level:g}" for level, count in counts)]
         notes += [f"; {len(self._failures)} failed or set aside"] * bool(len(self._failures))
         return (
             f"Ensemble of {counted(self.n_runs, 'run')}, {counted(len(self.inputs.names), 'input')} and "

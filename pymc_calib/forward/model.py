@@ -51,6 +51,7 @@ class Reducible(NamedTuple):
     vector: np.ndarray  # (outputs, 1), standardised
     covariance: np.ndarray  # (points, points)
     run_variance: float  # what a run adds of its own
+    level: float | None = None  # the fidelity of the runs that remove it, where there are several
 
 
 class ForwardModel(ABC):
@@ -213,6 +214,20 @@ class ForwardModel(ABC):
         """Return modelled outputs (runs, outputs), whichever order they came in. They show how to interpolate."""
         runs = self.ensemble
         return self.outputs.modelled(runs.outputs)[np.lexsort(runs.unit_design.T)]
+
+    @cached_property
+    def all_runs(self) -> Ensemble:
+        """Those runs, after any of lower fidelities."""
+        return self.ensemble
+
+    @property
+    def levels(self) -> list[float]:
+        """The fidelities of :attr:`all_runs`, from the lowest."""
+        return [self.ensemble._level]
+
+    def with_runs_at(self, points: np.ndarray, level: float) -> "ForwardModel":
+        """As :meth:`with_runs`, at one of the :attr:`levels`."""
+        return self.with_runs(points)
 
     def with_runs(self, points: np.ndarray) -> "ForwardModel":
         """Return itself with further runs planned at ``points``. Only its variances hold, and not its mean."""

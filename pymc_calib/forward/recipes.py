@@ -8,10 +8,11 @@ from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.storage.records import Record
 
-# "module:class", by the ``kind`` in a record. Any but the first is chosen by ``kernel=``, and is made from the
-# first, which carries the user's other options.
+# "module:class", by the ``kind`` in a record. Any but the first two is chosen by ``kernel=``, and is made from
+# the first, which carries the user's other options.
 RECIPES = {
     "gp": "pymc_calib.forward.gp_recipe:GPRecipe",
+    "levels": "pymc_calib.forward.levels:LevelsRecipe",
     "auto": "pymc_calib.forward.auto:AutoRecipe",
     "aligned": "pymc_calib.forward.aligned:AlignedRecipe",
     "regimes": "pymc_calib.forward.regimes:RegimesRecipe",

@@ -263,5 +263,5 @@ class Regimes(Varying):
     def covariances(self, points: np.ndarray) -> Iterator[Reducible]:
         chances = self.chances(points).T
         for member, root in zip(self.members, np.sqrt(chances), strict=True):
-            for vector, covariance, own in member.covariances(points):
+            for vector, covariance, own, _ in member.covariances(points):
                 yield Reducible(self._rescaled(member, vector), root[:, None] * covariance * root, own)

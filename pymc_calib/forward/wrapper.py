@@ -101,7 +101,7 @@ class Wrapper(ForwardModel):
         weights = [own.weight for own in self.marginals(points)]
         for position, member in enumerate(self.members):
             root = np.sqrt(weights[position] if len(weights) == len(self.members) else np.ones((1, 1)))
-            for vector, covariance, own in member.covariances(points):
+            for vector, covariance, own, _ in member.covariances(points):
                 yield Reducible(self._rescaled(member, vector), root * covariance * root.T, own)
 
     def correlations(self) -> np.ndarray:

@@ -219,13 +219,14 @@ def calibration_model(
         raise ValueError(f"{listed(named)} is for a simulator. Runs have their own: give it to Ensemble.")
     saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble, name)
     runs = (
-        _screened(ensemble, priors, hyperparameters, neighbours) if saved is None else saved.forward.ensemble
+        _screened(ensemble, priors, hyperparameters, neighbours) if saved is None else saved.forward.all_runs
     )
-    inputs, outputs = runs.inputs, runs.output_space
+    finest = runs._levels()[-1]
+    inputs, outputs = finest.inputs, finest.output_space
     # These come first, so that a mistake in them is reported before the emulator is trained.
     aligned = align(observations, inputs, outputs)
-    refuse_if_needed(ensemble if isinstance(ensemble, Ensemble) else runs, runs, aligned)
-    refuse_survivors(runs, aligned)
+    refuse_if_needed(ensemble._levels()[-1] if isinstance(ensemble, Ensemble) else finest, finest, aligned)
+    refuse_survivors(finest, aligned)
     region = Region.of(runs, constraint, is_published=priors.is_published)
     bias, has_process = read_discrepancy(discrepancy, aligned, outputs, is_published=priors.is_published)
     n_free = (

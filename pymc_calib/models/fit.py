@@ -146,7 +146,7 @@ class Fit:
     def runs(self) -> Ensemble | None:
         """The runs that the forward model was fitted to, if it has any."""
         try:
-            return self.forward.ensemble
+            return self.forward.all_runs
         except NotImplementedError:
             return None
 

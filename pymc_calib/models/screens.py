@@ -1,5 +1,7 @@
 """What is checked of the runs before anything is fitted: that they are paired, sound, and whole where it matters."""
 
+from functools import reduce
+
 import numpy as np
 import pandas as pd
 
@@ -36,6 +38,11 @@ def screened(runs: object, *, is_published: bool, is_exact: bool = False) -> Ens
     """
     if not isinstance(runs, Ensemble):
         raise TypeError(f"Expected an Ensemble, not a {type(runs).__name__}. Wrap the runs in Ensemble(...).")
+    if len(levels := runs._levels()) > 1:
+        # Runs of different levels would seem to contradict each other.
+        return reduce(
+            Ensemble.join, (screened(own, is_published=is_published, is_exact=is_exact) for own in levels)
+        )
     if is_exact:
         check_memory(runs, 1, None)
     sound, doubtful, features = runs, list[int](), features_of(runs.inputs, runs.inputs.names)

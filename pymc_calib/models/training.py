@@ -18,6 +18,7 @@ from pymc_calib.data.messages import listed
 from pymc_calib.forward.auto import AutoRecipe
 from pymc_calib.forward.gp_emulator import GPEmulator
 from pymc_calib.forward.gp_recipe import GPRecipe, HyperPriors, Neighbours, mode_finder
+from pymc_calib.forward.levels import Levels, LevelsRecipe
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.forward.recipes import RECIPES, Recipe
 from pymc_calib.gp.blas import one_blas_thread
@@ -59,7 +60,7 @@ def train(
 
     A model of the runs ``is_alone`` if it has no observations, so that its hyperparameters are all there is to sample.
     """
-    kernels = [*FAMILIES, *list(RECIPES)[1:]]
+    kernels = [*FAMILIES, *list(RECIPES)[2:]]
     if not isinstance(kernel, str) or kernel not in kernels:
         raise ValueError(f"Unknown kernel: {kernel!r}. Use one of {listed(kernels)}.")
     if treatment not in _TREATMENTS:
@@ -76,16 +77,24 @@ def train(
             "neighbours holds the hyperparameters at their mode. Leave out hyperparameters='sampled'."
         )
     must_sample = treatment == "sampled" or bool(sampled_only)
+    has_levels = len(ensemble._levels()) > 1
+    if has_levels and must_sample:
+        raise ValueError(
+            "An emulator of several fidelities is fixed before sampling, so its hyperparameters cannot be sampled. "
+            "Leave that out, or keep one level with ensemble.take."
+        )
     defaults = partial(log_priors, Priors())
     are_default = all(_is_default(priors, name) for name in _EMULATOR_PRIORS)
     # A prior of the emulator's is about the published form.
     kernel = "squared_exponential" if kernel == "auto" and not are_default else kernel
-    is_small = ensemble.n_runs <= MOST_RUNS_SAMPLED and not is_approximate
+    is_small = ensemble.n_runs <= MOST_RUNS_SAMPLED and not is_approximate and not has_levels
     may_sample = must_sample or (treatment == "auto" and is_small and (kernel != "auto" or is_alone))
     options |= {"neighbours": None if must_sample else neighbours}
     leaf = GPRecipe(defaults if are_default else partial(log_priors, priors), defaults, **options)
     with one_blas_thread():
-        forward = _recipe(leaf, kernel, is_single=may_sample).fit(ensemble)
+        # A level of few runs may support fewer components than were named.
+        recipe = _recipe(replace(leaf, is_refit=has_levels), kernel, is_single=may_sample)
+        forward = (LevelsRecipe(recipe) if has_levels else recipe).fit(ensemble)
     forward.interpolates_smoothly = priors.smooth_interpolation
     if must_sample and not forward.hyper.size:
         raise ValueError(
@@ -110,6 +119,8 @@ def recipe_of(forward: ForwardModel) -> Recipe:
 
     If its hyperparameters were sampled, ``forward`` should have typical ones. Those of a refit are at their mode.
     """
+    if isinstance(forward, Levels):
+        return LevelsRecipe(recipe_of(forward.members[-1]), forward)
     options, defaults = forward.options, partial(log_priors, Priors())
     if "kernel" not in options:
         raise NotImplementedError(f"This forward model, {type(forward).__name__}, cannot be refitted.")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,7 @@ def run_ensemble(
     log_inputs: Names = (),
     log_outputs: LogOutputs = False,
     keep_incomplete: bool = True,
+    fidelity: float | None = None,
 ) -> Ensemble:
     """Run a simulator at each row of a design.
 
@@ -55,7 +57,7 @@ def run_ensemble(
         DataArray, dict or ``(grid, values)`` pair is placed by its labels, as in :class:`Ensemble`.
     design
         One row for each run, as :class:`Ensemble` takes it.
-    bounds, index, scale, categorical, log_inputs, log_outputs, keep_incomplete
+    bounds, index, scale, categorical, log_inputs, log_outputs, keep_incomplete, fidelity
         As in :class:`Ensemble`. The simulator gets a categorical input's label.
     replicates
         Runs of a stochastic simulator at each row. They give a mean, and its standard error as ``sd``.
@@ -107,8 +109,10 @@ def run_ensemble(
         raise ValueError(
             f"The design has missing values in row {listed(table.index[incomplete])}. Fill or drop them."
         )
+    if not isinstance(fidelity, Real | None):
+        raise TypeError("fidelity must be one number: run each level on its own, and join the ensembles.")
     # Trials with stand-in outputs find mistakes in the options before hours go into the runs.
-    trial = Ensemble(table, _stand_in(table, 1), bounds=bounds, log_inputs=log_inputs)
+    trial = Ensemble(table, _stand_in(table, 1), bounds=bounds, log_inputs=log_inputs, fidelity=fidelity)
     inputs = trial.inputs
     build = partial(
         Ensemble,
@@ -117,6 +121,7 @@ def run_ensemble(
         log_inputs=np.array(inputs.names)[inputs.log].tolist(),
         log_outputs=log_outputs,
         keep_incomplete=checked_flag("keep_incomplete", keep_incomplete),
+        fidelity=fidelity,
     )
 
     def check_layout(layout: Layout) -> None:

@@ -3,7 +3,8 @@
 The first is Cohn's (1996) criterion: a run at c lowers the variance at t by C(t, c)² / (C(c, c) + its own variance).
 """
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -15,11 +16,13 @@ from pymc_calib.analysis.emulator import Emulator
 from pymc_calib.data.aliases import Table
 from pymc_calib.data.messages import counted, listed
 from pymc_calib.data.options import checked_count
-from pymc_calib.forward.model import Reducible
+from pymc_calib.data.readers.fidelity import with_fidelity
+from pymc_calib.data.readers.tables import as_table
+from pymc_calib.forward.model import ForwardModel, Reducible
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
 
-_PLACES = ("posterior", "everywhere")
+_PLACES, _LEVEL = ("posterior", "everywhere"), "fidelity"
 # Each component holds the covariance of these points with the candidates: 13 MB.
 _TARGETS, _CANDIDATES, _RUNS_PER_PASS = 512, 1024, 128
 # A nearest-neighbour emulator factors the runs near all the points at once, so it takes fewer.
@@ -35,6 +38,7 @@ def next_runs(
     *,
     where: Literal["posterior", "everywhere"] | None = None,
     pending: Table | None = None,
+    costs: Mapping[float, float] | None = None,
     random_seed: int | np.random.Generator | None = None,
     name: str | None = None,
 ) -> pd.DataFrame:
@@ -54,6 +58,10 @@ def next_runs(
         observed controls, and weighs the outputs by the observations' precision. "everywhere" takes the prior.
     pending : DataFrame, dict or array, optional
         Runs to count as made: those still in a queue, or those that failed and should not be tried again.
+    costs : dict, optional
+        For an ensemble of several fidelities, the cost of a run at each level that may be run. Each run is then the
+        one that gains most for its cost, and the result has a column ``fidelity``, which ``pending`` may have too.
+        By default all runs are of the highest level.
     random_seed
         Fixes the candidates.
     name
@@ -70,7 +78,8 @@ def next_runs(
     TypeError
         If ``idata`` is neither a result nor an :class:`Emulator`.
     ValueError
-        If ``where`` is unknown, or is "posterior" for an emulator, or the categories allow too few new runs.
+        If ``where`` is unknown, or is "posterior" for an emulator, or the categories allow too few new runs. Also if
+        ``costs`` names a level that the ensemble lacks, or a cost that is not positive.
 
     Examples
     --------
@@ -89,11 +98,7 @@ def next_runs(
         where = "everywhere" if fit.observed is None else "posterior"
     if not isinstance(where, str) or where not in _PLACES:
         raise ValueError(f"Unknown where: {where!r}. Use one of {listed(_PLACES)}.")
-    planned = (
-        np.empty((0, len(space.names)))
-        if pending is None or (isinstance(pending, Sized) and not len(pending))
-        else space.to_unit(pending)
-    )
+    prices, (planned, levels) = _checked_costs(costs, forward), _planned(pending, forward)
     total = len(planned) + n_runs
     with one_blas_thread():
         while len(planned) < total:
@@ -109,11 +114,49 @@ def next_runs(
             per_pass = _NEIGHBOUR_RUNS_PER_PASS if forward.is_local else _RUNS_PER_PASS
             count = min(total - len(planned), len(candidates), per_pass)
             points = forward.features(np.vstack([targets, candidates]))
-            covariances = forward.with_runs(forward.features(planned)).covariances(points)
-            variances = [_Variance(own, len(targets)) for own in covariances]
+            later = forward
+            for level in np.unique(levels):
+                later = later.with_runs_at(forward.features(planned[levels == level]), level)
+            variances = [
+                _Variance(own, len(targets), forward.levels[-1]) for own in later.covariances(points)
+            ]
             importance = _importance(fit, where, np.hstack([own.vector for own in variances]))
-            planned = np.vstack([planned, candidates[_greedy(variances, importance, count)]])
-    return space.from_values(fit.design_prior.values(planned[-n_runs:]))
+            chosen, at = zip(*_greedy(variances, importance, prices, count), strict=True)
+            planned, levels = np.vstack([planned, candidates[list(chosen)]]), np.append(levels, at)
+    design = space.from_values(fit.design_prior.values(planned[-n_runs:]))
+    return design if costs is None else design.assign(**{_LEVEL: levels[-n_runs:]})
+
+
+def _checked_costs(costs: Mapping[float, float] | None, forward: ForwardModel) -> dict[float, float]:
+    if costs is None:
+        return {forward.levels[-1]: 1.0}
+    if len(forward.levels) < 2 or _LEVEL in forward.inputs.names:
+        raise ValueError(
+            "costs needs an Ensemble with several levels in fidelity=, and no input of that name."
+        )
+    prices = dict(costs) if isinstance(costs, Mapping | pd.Series) else {}
+    are_positive = all(isinstance(own, Real) and 0 < float(own) < np.inf for own in prices.values())
+    if not (prices and are_positive and set(prices) <= set(forward.levels)):
+        raise ValueError(
+            f"costs is {costs!r}. Give a dict of a positive cost for each fidelity that may be run, among "
+            f"{listed(forward.levels)}."
+        )
+    return prices
+
+
+def _planned(pending: Table | None, forward: ForwardModel) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pending runs in the unit cube, and their levels."""
+    if pending is None or (isinstance(pending, Sized) and not len(pending)):
+        return np.empty((0, len(forward.inputs.names))), np.empty(0)
+    levels = None
+    if len(forward.levels) > 1 and isinstance(pending, pd.DataFrame | Mapping) and _LEVEL in pending:
+        pending, levels = with_fidelity(as_table(pending, "pending"), _LEVEL)
+        if unknown := set(np.ravel(levels).tolist()) - set(forward.levels):
+            raise ValueError(
+                f"pending has the fidelity {listed(unknown)}, but the levels are {listed(forward.levels)}."
+            )
+    unit = forward.inputs.to_unit(pending)
+    return unit, np.full(len(unit), forward.levels[-1]) if levels is None else levels
 
 
 def _importance(fit: Fit, where: str, vectors: np.ndarray) -> np.ndarray:
@@ -171,7 +214,8 @@ def _unseen(candidates: np.ndarray, made: np.ndarray) -> np.ndarray:
 class _Variance:
     """One component's covariance at the targets and the candidates, as runs are added. It needs no outputs."""
 
-    def __init__(self, latent: Reducible, n_targets: int) -> None:
+    def __init__(self, latent: Reducible, n_targets: int, highest: float) -> None:
+        self.level = highest if latent.level is None else latent.level
         self._covariance, self._n_targets = np.ascontiguousarray(latent.covariance[:, n_targets:]), n_targets
         self.vector, self._own_variance = latent.vector, latent.run_variance
 
@@ -188,14 +232,22 @@ class _Variance:
         dger(-1.0, column[self._n_targets :], column, a=self._covariance.T, overwrite_a=1)
 
 
-def _greedy(variances: list[_Variance], importance: np.ndarray, count: int) -> list[int]:
-    chosen: list[int] = []
+def _greedy(
+    variances: list[_Variance], importance: np.ndarray, costs: dict[float, float], count: int
+) -> list[tuple[int, float]]:
+    """Return the candidate and the level of each run in turn."""
+    worth = np.array(
+        [importance * [own.level == level for own in variances] / cost for level, cost in costs.items()]
+    )
+    chosen: list[tuple[int, float]] = []
     for _ in range(count):
-        gains = importance @ np.array([variance.gains() for variance in variances])
-        gains[chosen] = -np.inf
-        chosen.append(int(gains.argmax()))
+        gains = worth @ np.array([variance.gains() for variance in variances])
+        gains[:, [candidate for candidate, _ in chosen]] = -np.inf
+        row, candidate = divmod(int(gains.argmax()), gains.shape[1])
+        chosen.append((candidate, level := list(costs)[row]))
         for variance in variances:
-            variance.add(chosen[-1])
+            if variance.level == level:
+                variance.add(candidate)
     return chosen
 
 
