@@ -1,8 +1,10 @@
 """Which inputs matter: Sobol indices, Shapley effects and main effects of the simulator or its emulator."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -13,23 +15,28 @@ from pymc_calib.analysis.labelling import (
     category_labels,
     even_points,
     output_coords,
+    unit_points,
 )
 from pymc_calib.analysis.shapley import Redraws, conditional_means, dependent_indices
+from pymc_calib.data.aliases import Table
 from pymc_calib.data.input_prior import InputPrior
 from pymc_calib.data.inputs import InputSpace
-from pymc_calib.data.messages import warn
+from pymc_calib.data.messages import listed, warn
+from pymc_calib.data.names import find_names, refuse_duplicates
 from pymc_calib.data.options import checked_count
+from pymc_calib.data.readers.tables import as_table
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.gp_emulator import MOST_EXACT_RUNS
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.blas import one_blas_thread
-from pymc_calib.models.fit import read_fit
+from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.storage.limits import check_fits_in_memory
 
 _FEWEST_LEVELS = 21  # Steps of 5% draw a smooth curve.
+_TAIL = 0.01  # Beyond this share of a posterior, too few points give a mean.
 _INVENTED_RUNS = 64  # They carry the processes' uncertainty at little cost beside the runs.
 # Evaluations of the kernel that the defaults aim at: a few seconds' worth.
 _WORK = 8e8
@@ -45,13 +52,16 @@ _POINTS_PER_BACKGROUND = 16  # The main effects then cost about as much as the i
 def sensitivity(
     idata: xr.DataTree | Emulator,
     *,
+    over: Literal["prior", "posterior"] = "prior",
+    groups: Mapping[str, Sequence[str]] | None = None,
+    controls: Table | None = None,
     draws: int | None = None,
     n_points: int | None = None,
     simulator: AnySimulator | None = None,
     random_seed: int | np.random.Generator | None = None,
     name: str | None = None,
 ) -> xr.Dataset:
-    """Return the share of the simulator's variance that each input causes, as the inputs vary over their prior.
+    """Return the share of the simulator's variance that each input causes, over the prior or the posterior.
 
     A calibration's priors, fixed parameters and constraint are followed, and so are the runs' region and whole numbers.
     Controls count as inputs. Any other input is uniform on its bounds, and ``log_inputs`` in their logarithm.
@@ -65,6 +75,14 @@ def sensitivity(
     ----------
     idata : DataTree or Emulator
         The result of an emulator or calibration model.
+    over : {"prior", "posterior"}
+        With "posterior", a calibration's parameters vary as its draws do, with their correlations and modes. That
+        shows whose remaining uncertainty matters. Controls vary as they do under the prior.
+    groups
+        Maps a name to inputs that count as one, such as ``{"material": ["density", "stiffness"]}``. It takes their
+        place along ``input``, and has no main effect. Other inputs stay on their own.
+    controls : dict, optional
+        Holds some controls at one value each, such as those of the experiment that you will predict.
     draws
         By default 20, and down to 4 for a large emulator.
     n_points
@@ -86,9 +104,9 @@ def sensitivity(
         for a constant output. ``pairwise`` (draw, input, other_input) is the share of each pair's interaction
         alone, and NaN on the diagonal.
 
-        Where the inputs are dependent, those indices no longer split the variance, and ``pairwise`` is NaN. ``shapley``
-        (draw, input) and ``shapley_by_output`` are then added: shares that add up to 1, in which inputs split what
-        they cause together.
+        Where inputs or groups depend on each other, as under a posterior, those indices no longer split the variance,
+        and ``pairwise`` is NaN. ``shapley`` (draw, input) and ``shapley_by_output`` are then added: shares that add up
+        to 1, in which inputs split what they cause together.
 
         ``main_effect`` (input, level, output) is the mean output, in your units, with one input held at the
         coordinate ``value`` (input, level); with ``log_outputs``, the geometric mean. ``main_effect_sd`` is its
@@ -100,7 +118,7 @@ def sensitivity(
     TypeError
         If ``idata`` is neither a result nor an :class:`Emulator`.
     ValueError
-        If ``draws`` or ``n_points`` is too small.
+        If ``draws`` or ``n_points`` is too small, an input is unknown or in two groups, or there is no posterior.
 
     Examples
     --------
@@ -115,7 +133,9 @@ def sensitivity(
     array([0.6, 0.4])
     """
     fit, rng = read_fit(idata, name, simulator), np.random.default_rng(random_seed)
-    forward, space, prior = fit.forward, fit.forward.inputs, fit.input_prior
+    forward, space, prior = fit.forward, fit.forward.inputs, _varied(fit, over, controls)
+    labels, members = _groups(groups, space)
+    is_dependent = (members @ prior.ties @ members.T)[~np.eye(len(labels), dtype=bool)].any()
     if not (varying := prior.varying):
         raise ValueError("Every input is fixed, so none causes any variance.")
     possible = fit.draws
@@ -140,9 +160,9 @@ def sensitivity(
     with one_blas_thread():
         for own in islice(cycle(possible.thinned(draws)), draws):
             drawn = own.realisation(forward.features(prior.draw(_INVENTED_RUNS, rng)), rng)
-            if prior.is_dependent:
+            if is_dependent:
                 redraws, weights_at = Redraws(prior, n_dependent, rng), partial(_weights, drawn)
-                indices.append(dependent_indices(weights_at, redraws, forward.span, rng))
+                indices.append(dependent_indices(weights_at, redraws, forward.span, members, rng))
                 works = _working(weights := weights_at(redraws.unit)[None], failed)
                 effects.append(conditional_means(redraws.unit[works], weights[0, works], levels, is_discrete))
                 continue
@@ -152,13 +172,15 @@ def sensitivity(
                 first, second = map(
                     prior.from_cube, np.hsplit(even_points(n_points, 2 * len(levels), rng), 2)
                 )
-            ahead, back = (_weights(drawn, _crossed(*pair)) for pair in ((first, second), (second, first)))
+            ahead, back = (
+                _weights(drawn, _crossed(*pair, members)) for pair in ((first, second), (second, first))
+            )
             works = _working(np.vstack([ahead, back]), failed)
             indices.append(_indices(ahead[:, works], back[:, works], forward.span))
             effects.append(_main_effects(drawn, levels, first[works], ahead[0, works]))
     if share := np.mean(failed):
         warn(
-            f"The simulator failed at {share:.1%} of the prior's points, so the indices are those of the rest, and "
+            f"The simulator failed at {share:.1%} of the {over}'s points, so the indices are those of the rest, and "
             "rough. Rule the failures out with constraint= or narrower bounds."
         )
     dims = {"pairwise": ("other_input",)} | {
@@ -168,14 +190,66 @@ def sensitivity(
         key: (("draw", "input", *dims.get(key, ())), np.array([own[key] for own in indices]))
         for key in indices[0]
     }
-    curves = [_curve_moments(own, outputs, outputs.read(forward.span)) for own in np.swapaxes(effects, 0, 1)]
+    first, is_group = members.argmax(axis=1), members.sum(axis=1) > 1
+    by_group = np.where(is_group[:, None, None, None], np.nan, np.swapaxes(effects, 0, 1)[first])
+    curves = [_curve_moments(own, outputs, outputs.read(forward.span)) for own in by_group]
     for key, values in zip(("main_effect", "main_effect_sd"), np.swapaxes(curves, 0, 1), strict=True):
         variables[key] = (("input", "level", "output"), values)
-    coords = {"draw": np.arange(draws), "input": list(space.names), "other_input": list(space.names)}
-    coords |= _level_coords(space, levels)
+    coords = {"draw": np.arange(draws), "input": labels, "other_input": labels}
+    coords |= _level_coords(space, levels, first, is_group)
     return xr.Dataset(
         variables, coords | apart_from(output_coords(forward.outputs.index), [*variables, *coords, "level"])
     )
+
+
+def _varied(fit: Fit, over: str, controls: Table | None) -> InputPrior:
+    """Return the distribution of the inputs."""
+    if over not in ("prior", "posterior"):
+        raise ValueError(f"over is {over!r}, but must be 'prior' or 'posterior'.")
+    prior, space = fit.input_prior, fit.forward.inputs
+    held = {} if controls is None else _held(controls, space)
+    if both := [name for name in held if name in fit.parameter_sources]:
+        raise ValueError(f"{listed(both)} is a parameter, so it follows the {over}. Hold only controls.")
+    if over == "posterior":
+        if fit.observed is None:
+            raise ValueError("An emulator has no posterior of its inputs. Pass a calibration's result.")
+        # Where a parameter differs by experiment, the draws take turns among them.
+        tables = {name: fit.parameters[name].reshape(np.prod(fit.shape), -1) for name in fit.sampled_names}
+        rows = np.arange(np.prod(fit.shape))
+        prior = prior.following({name: own[rows, rows % own.shape[1]] for name, own in tables.items()})
+    return replace(prior, draws={**prior.draws, **held})
+
+
+def _held(controls: Table, space: InputSpace) -> dict[str, np.ndarray]:
+    table = as_table(controls, "controls")
+    names = [space.names[at] for at in find_names(table.columns, space.names, "input in controls")]
+    if len(unit_points(space, table, names)) != 1:
+        raise ValueError(
+            f"controls has {len(table)} rows, but must have one value for each input that is held."
+        )
+    return dict(zip(names, space.to_values(table, names).T, strict=True))
+
+
+def _groups(groups: Mapping[str, Sequence[str]] | None, space: InputSpace) -> tuple[list[str], np.ndarray]:
+    """Return the names of the groups and of the other inputs, in the design's order; and members (groups, inputs)."""
+    if groups is not None and not isinstance(groups, Mapping):
+        raise TypeError(f"groups must be a dict from each group's name to a list of inputs, not {groups!r}.")
+    found = [
+        (
+            str(label),
+            find_names([own] if isinstance(own, str) else own, space.names, "input in groups").tolist(),
+        )
+        for label, own in (groups or {}).items()
+    ]
+    if empty := [label for label, own in found if not own]:
+        raise ValueError(
+            f"The group {listed(empty)} is empty. Give it some of {listed(space.names, most=50)}."
+        )
+    refuse_duplicates(grouped := [space.names[at] for _, own in found for at in own], "input in groups")
+    found += [(name, [at]) for at, name in enumerate(space.names) if name not in grouped]
+    found.sort(key=lambda own: min(own[1]))
+    refuse_duplicates(labels := [label for label, _ in found], "name of a group or an input")
+    return labels, np.array([np.isin(np.arange(len(space.names)), own) for _, own in found])
 
 
 def _working(weights: np.ndarray, failed: list[float]) -> np.ndarray:
@@ -214,10 +288,9 @@ def _weights(simulator: ForwardModel, unit: np.ndarray) -> np.ndarray:
     return simulator.mean(simulator.features(unit.reshape(-1, unit.shape[-1]))).reshape(*unit.shape[:-1], -1)
 
 
-def _crossed(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Return the points, and then the same with each input in turn taken from the ``other`` ones."""
-    n_inputs = own.shape[1]
-    return np.where(np.eye(n_inputs + 1, n_inputs, -1, dtype=bool)[:, None], other, own)
+def _crossed(own: np.ndarray, other: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Return the points, and then the same with each group of inputs in turn taken from the ``other`` ones."""
+    return np.where(np.insert(members, 0, False, axis=0)[:, None], other, own)
 
 
 def _indices(ahead: np.ndarray, back: np.ndarray, vectors: np.ndarray) -> dict[str, np.ndarray]:
@@ -253,6 +326,9 @@ def _levels(prior: InputPrior) -> np.ndarray:
     ends = prior.from_shares(np.tile([[0.0], [1.0]], len(counts)))
     if prior.constraint:
         ends = np.quantile(prior.draw(_POINTS[1], np.random.default_rng(0)), [0, 1], axis=0)
+    if prior.joint:
+        is_joint = np.isin(prior.inputs.names, prior.joint.names)
+        ends = np.where(is_joint, prior.from_shares(np.tile([[_TAIL], [1 - _TAIL]], len(counts))), ends)
     levels = prior.snapped(np.linspace(ends[0], ends[1], len(steps))).T
     for row, name, count in zip(levels, prior.inputs.names, counts, strict=True):
         own = steps[:count] if count else np.unique(row) if name in prior.whole else row
@@ -279,14 +355,20 @@ def _curve_moments(effects: np.ndarray, outputs: Readout, vectors: np.ndarray) -
     return np.stack([(curve.mean(axis=0), curve.std(axis=0)) for curve in curves], axis=1)
 
 
-def _level_coords(space: InputSpace, levels: np.ndarray) -> dict[str, Any]:
+def _level_coords(
+    space: InputSpace, levels: np.ndarray, first: np.ndarray, is_group: np.ndarray
+) -> dict[str, Any]:
+    """``first`` is each group's first input, whose levels it has unless it ``is_group`` of several."""
     values = levels.copy()
     for row, name in enumerate(space.names):
         if name not in space.categories:
             values[row] = space.from_unit(levels[row], [name])[name]
     dims = ("input", "level")
     return {
-        "value": (dims, values),
-        "category": (dims, category_labels(space, space.names, levels.shape[1])),
-        "log": ("input", space.log.copy()),
+        "value": (dims, np.where(is_group[:, None], np.nan, values[first])),
+        "category": (
+            dims,
+            np.where(is_group[:, None], "", category_labels(space, space.names, levels.shape[1])[first]),
+        ),
+        "log": ("input", space.log[first] & ~is_group),
     }

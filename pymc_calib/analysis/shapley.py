@@ -5,7 +5,7 @@ the mean square of the change in f when J is drawn afresh, given the others. An 
 average over the orders in which the inputs can join. The effects are shares that add up to 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -16,21 +16,28 @@ from pymc_calib.data.input_prior import InputPrior, wander
 _TRIES = (1, 1, 2, 4, 8, 16, 32)
 # The main effects are smoothed over this share of an input's range.
 _BANDWIDTH = 0.04
+# A joint density is factored anew for each set of held inputs. So, of so many inputs, the points share some orders.
+_MANY_INPUTS, _SHARED_ORDERS = 9, 128
 
 
 class Redraws:
     """Points of the ``prior``, and the same with some inputs drawn afresh, given the others.
 
-    Every redraw uses the same random numbers, so an input that changes nothing adds exactly nothing.
+    Every redraw uses the same random numbers, so an input that changes nothing adds exactly nothing. Points are held
+    as each input's share of its own distribution; but those of a joint density as they are, in the unit cube.
     """
 
     def __init__(self, prior: InputPrior, count: int, rng: np.random.Generator) -> None:
         self._prior, self._rng, size = prior, rng, len(prior.inputs.names)
         self._root = np.eye(size) if prior.correlation is None else np.linalg.cholesky(prior.correlation)
-        self._scores = ndtri(prior.cube(count, rng).clip(1e-12, 1 - 1e-12)) @ self._root.T
+        self._scores = ndtri((cube := prior.cube(count, rng)).clip(1e-12, 1 - 1e-12)) @ self._root.T
         self._fresh = rng.standard_normal((sum(_TRIES), count, size)) @ self._root.T
         self._shares, self._fresh_shares = ndtr(self._scores), ndtr(self._fresh)
-        self.unit = prior.from_shares(self._shares)
+        self.joint = [prior.inputs.names.index(name) for name in (prior.joint.names if prior.joint else ())]
+        if self.joint:
+            self._shares[:, self.joint] = prior.from_cube(cube)[:, self.joint]
+            self._joint_noise = rng.standard_normal((sum(_TRIES), count, len(self.joint) + 1))
+        self.unit = self._unit(self._shares, prior.inputs.names)
 
     def __call__(self, is_free: np.ndarray) -> np.ndarray:
         """Return the points with the inputs that are marked, (points, inputs) or (inputs,), drawn afresh."""
@@ -40,17 +47,24 @@ class Redraws:
             trials = np.where(
                 is_free[waiting], self._trials(tries, waiting, is_free[waiting]), shares[waiting]
             )
+            if joint := self._prior.joint:
+                given, marks = (
+                    np.tile(own[waiting][:, self.joint], (len(tries), 1)) for own in (shares, is_free)
+                )
+                noise = self._joint_noise[tries[:, None], waiting].reshape(len(given), -1)
+                fresh = self._prior.rounded(joint.redrawn(given, marks, noise), joint.names)
+                trials[..., self.joint] = fresh.reshape(len(tries), len(waiting), -1)
             is_allowed = self._allows(trials.reshape(-1, shares.shape[1])).reshape(len(tries), -1)
             is_done = is_allowed.any(axis=0)
             shares[waiting[is_done]] = trials[is_allowed.argmax(axis=0)[is_done], is_done]
             if not len(waiting := waiting[~is_done]):
                 break
-        if len(waiting) and self._prior.correlation is None:
+        if len(waiting) and self._prior.correlation is None and not self.joint:
             stuck, is_tied = shares[waiting], np.isin(self._prior.inputs.names, self._prior.constraint.names)
             stuck = np.where(is_free[waiting] & ~is_tied, self._fresh_shares[0, waiting], stuck)
             wander(stuck, self._allows, is_free[waiting] & is_tied, self._rng)
             shares[waiting] = stuck
-        return self._prior.from_shares(shares)
+        return self._unit(shares, self._prior.inputs.names)
 
     def _trials(self, tries: np.ndarray, rows: np.ndarray, is_free: np.ndarray) -> np.ndarray:
         if (correlation := self._prior.correlation) is None:
@@ -63,23 +77,31 @@ class Redraws:
         )
 
     def _allows(self, shares: np.ndarray) -> np.ndarray:
+        return self._prior.allows(self._unit(shares, self._prior.constraint.names))
+
+    def _unit(self, shares: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """Return the points with the inputs ``names`` in the unit cube."""
         prior, unit = self._prior, shares.copy()
-        for at in map(prior.inputs.names.index, prior.constraint.names):
+        for at in set(map(prior.inputs.names.index, names)) - set(self.joint):
             unit[:, at] = prior.marginal(shares[:, at], prior.inputs.names[at])
-        return prior.allows(unit)
+        return unit
 
 
 def dependent_indices(
     weights_at: Callable[[np.ndarray], np.ndarray],
     redraws: Redraws,
     vectors: np.ndarray,
+    members: np.ndarray,
     rng: np.random.Generator,
 ) -> dict[str, np.ndarray]:
-    """Return the Shapley effects and the Sobol indices of the outputs, which are ``vectors`` @ weights."""
-    (count, size), base = redraws.unit.shape, weights_at(redraws.unit)
+    """Return the Shapley effects and the Sobol indices of the outputs, which are ``vectors`` @ weights.
+
+    They are those of groups, and ``members`` (groups, inputs) marks each one's inputs.
+    """
+    count, size, base = len(redraws.unit), len(members), weights_at(redraws.unit)
 
     def change(is_free: np.ndarray) -> np.ndarray:
-        return weights_at(redraws(is_free)) - base
+        return weights_at(redraws(is_free @ members)) - base
 
     def worth(changes: np.ndarray) -> np.ndarray:
         known = changes[np.isfinite(changes).all(axis=1)]  # A simulator that is called itself may fail.
@@ -88,6 +110,8 @@ def dependent_indices(
     # Each point has an order of its own, and its neighbour the reverse.
     places = np.repeat(rng.random((-(-count // 2), size)).argsort(axis=1), 2, axis=0)[:count]
     places[1::2] = size - 1 - places[1::2]
+    if redraws.joint and size >= _MANY_INPUTS:
+        places = rng.permutation(np.resize(places[:_SHARED_ORDERS], places.shape))
     steps = np.array([0 * base, *(change(places <= step) for step in range(size))])
     variance, rows = worth(steps[-1]), np.arange(count)
     parts = {

@@ -1,7 +1,7 @@
 """How the inputs are distributed before the observations are seen, as designs and analyses must respect it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from pymc_calib.data.constraints import Constraint
 from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.joint_density import JointDensity
 
 # How far each point of a cube is from meeting the constraint: 0 where it does.
 type Violation = Callable[[np.ndarray], np.ndarray]
@@ -22,6 +23,7 @@ _SHARE_KEPT, _MOST_STEPS, _SWEEPS = 0.2, 60, 12
 _SMALLEST_MOVE = 0.003
 # Two- and three-level designs are factorial: their whole numbers are mere settings.
 _MOST_FACTORIAL_LEVELS = 3
+_MOST_LABELS = 8  # A whole number with more values is smooth enough to share a density's components.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +32,7 @@ class InputPrior:
 
     An input follows its ``draws``, in the user's units, if it has any; one draw fixes it. Otherwise it is uniform: over
     its range, its categories or, if it is among the ``whole``, its whole numbers. ``correlation`` is that of the
-    inputs' normal scores.
+    inputs' normal scores. The inputs of the density ``joint`` follow that together, and their draws are its marginals.
     """
 
     inputs: InputSpace
@@ -38,6 +40,40 @@ class InputPrior:
     draws: Mapping[str, np.ndarray] = field(default_factory=dict)
     whole: Sequence[str] = ()
     correlation: np.ndarray | None = None
+    joint: JointDensity | None = None
+
+    def following(
+        self, draws: Mapping[str, np.ndarray], bounds: Mapping[str, tuple[float, float]] | None = None
+    ) -> "InputPrior":
+        """Return it with some inputs distributed as a posterior's joint ``draws``, within any narrower ``bounds``."""
+        inputs, names = self.inputs, [name for name, own in draws.items() if np.ptp(own)]
+        whole = [
+            name for name in names if name in inputs.bounds and (draws[name] == draws[name].round()).all()
+        ]
+        joint, correlation = None, self.correlation
+        if names:
+            limits = {name: (inputs.lower[at], inputs.upper[at]) for at, name in enumerate(inputs.names)}
+            limits |= bounds or {}
+            # A whole number stands for all that rounds to it, so it must not sit on an end.
+            limits |= {name: (draws[name].min() - 0.5, draws[name].max() + 0.5) for name in whole}
+            points, ends = (np.column_stack([own[name] for name in names]) for own in (draws, limits))
+            is_label = [
+                name in inputs.categories or (name in whole and len(np.unique(draws[name])) <= _MOST_LABELS)
+                for name in names
+            ]
+            unit, ends = (inputs.values_to_unit(own, names) for own in (points, ends))
+            joint = JointDensity.fit(names, unit, ends, np.array(is_label))
+        if correlation is not None:
+            is_kept = ~np.isin(inputs.names, list(draws))
+            correlation = np.where(np.outer(is_kept, is_kept), correlation, np.eye(len(is_kept)))
+        marginals = {
+            name: np.repeat(own, -(-_FEWEST_DRAWS // len(own))) if name in names else own[:1]
+            for name, own in draws.items()
+        }
+        whole += [name for name in self.whole if name not in draws]
+        return replace(
+            self, draws={**self.draws, **marginals}, whole=whole, correlation=correlation, joint=joint
+        )
 
     @property
     def varying(self) -> list[str]:
@@ -45,12 +81,14 @@ class InputPrior:
         return [name for name in self.inputs.names if len(self.draws.get(name, ())) != 1]
 
     @property
-    def is_dependent(self) -> bool:
-        """Whether some input's distribution depends on another's value."""
-        varying = set(self.varying)
-        return self.correlation is not None or any(
-            len(varying & set(own.names)) > 1 for own in self.constraint
-        )
+    def ties(self) -> np.ndarray:
+        """Whether each input's distribution depends on each other's value, (inputs, inputs)."""
+        names = self.inputs.names
+        ties = np.zeros((len(names),) * 2, dtype=bool) if self.correlation is None else self.correlation != 0
+        for together in [*(own.names for own in self.constraint), self.joint.names if self.joint else ()]:
+            is_in = np.isin(names, list(set(together) & set(self.varying)))
+            ties |= np.outer(is_in, is_in)
+        return ties & ~np.eye(len(names), dtype=bool)
 
     def marginal(self, shares: np.ndarray, name: str) -> np.ndarray:
         """Return one input's quantiles in the unit interval, or as codes, before the constraint."""
@@ -79,7 +117,11 @@ class InputPrior:
             is_first = np.array([name not in names[:position] for position, name in enumerate(names)])
             among = np.where(np.outer(is_first, is_first), self.correlation[np.ix_(at, at)], np.eye(len(at)))
             cube = ndtr(ndtri(cube.clip(1e-12, 1 - 1e-12)) @ np.linalg.cholesky(among).T)
-        return self.from_shares(cube, names)
+        unit = self.from_shares(cube, names)
+        if self.joint and (shared := [name for name in self.joint.names if name in names]):
+            at = [names.index(name) for name in shared]
+            unit[:, at] = self.rounded(self.joint.of(shared).from_cube(cube[:, at]), shared)
+        return unit
 
     def from_shares(self, shares: np.ndarray, names: Sequence[str] | None = None) -> np.ndarray:
         """Map each column by its own :meth:`marginal`."""
@@ -107,6 +149,12 @@ class InputPrior:
         unit = unit.copy()
         for column, name in zip(unit.T, self.inputs.names, strict=True):
             column[:] = column.clip(*self.marginal(np.array([0.0, 1.0]), name))
+        return self.rounded(unit, self.inputs.names)
+
+    def rounded(self, unit: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """Return points (n, names) with whole numbers where they must have them."""
+        unit = unit.copy()
+        for column, name in zip(unit.T, names, strict=True):
             if name in self.whole:
                 lower, upper = self.inputs.bounds[name]
                 values = (

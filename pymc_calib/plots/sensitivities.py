@@ -150,7 +150,7 @@ def main_effects(
     result
         From :func:`~pymc_calib.sensitivity`.
     inputs
-        Which inputs to draw; by default all.
+        Which inputs to draw; by default all but groups and fixed ones.
     series, figure
         As in :func:`runs`.
 
@@ -178,7 +178,10 @@ def main_effects(
     """
     needed = ["main_effect", "main_effect_sd", "value", "category", "log"]
     result = checked_analysis(result, "main_effects", "sensitivity", needed)
-    names = chosen(inputs, result["input"].values.tolist(), "input")
+    varies = result["value"].max("level") > result["value"].min("level")
+    if not varies.any():
+        raise ValueError("Groups and fixed inputs have no main effect. Call sensitivity without groups=.")
+    names = chosen(inputs, result["input"].values[varies].tolist(), "input")
     sizes = np.nanmax(np.abs(result["main_effect"].to_numpy()), axis=(0, 1))
     panels = [panel.thinned() for panel in panels_of(index_of(result), series, sizes)]
     axes = (

@@ -32,7 +32,8 @@ def runs_of(bounds=BOX, count=40, **options):
 
 def effects(prior, slopes):
     rng = np.random.default_rng(0)
-    found = dependent_indices(lambda unit: unit @ np.c_[slopes], Redraws(prior, 2**15, rng), np.eye(1), rng)
+    redraws, alone = Redraws(prior, 2**15, rng), np.eye(len(slopes), dtype=bool)
+    found = dependent_indices(lambda unit: unit @ np.c_[slopes], redraws, np.eye(1), alone, rng)
     return found["shapley"], found["first_order"], found["total"]
 
 
