@@ -33,6 +33,7 @@ from .simulators.runner import run_ensemble as run_ensemble
 from .simulators.simulator import Simulator as Simulator
 from .steps.abc.hamiltonian import HamiltonianABC as HamiltonianABC
 from .steps.abc.metropolis import ABCMetropolis as ABCMetropolis
+from .steps.black_box.step import BlackBoxStep as BlackBoxStep
 from .steps.calibration import CalibrationStep as CalibrationStep
 from .steps.one_at_a_time import OneAtATimeMetropolis as OneAtATimeMetropolis
 from .steps.one_at_a_time import OneAtATimeSlice as OneAtATimeSlice

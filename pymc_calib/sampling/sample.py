@@ -147,7 +147,7 @@ def sample(
         saved_as = saved_run(folder) if folder else None
         seed, share = _seed(random_seed, saved_as), share_of(model, max_calls, chains)
         with Meter() as building:
-            steps = default_steps(model, given=step)
+            steps = default_steps(model, given=step, saved=saved_as["steps"] if saved_as else ())
         check_steps(steps)
         tune, warm_up_calls = plan_warm_up(
             model, steps, tune=tune, share=share, chains=chains, saved=saved_as

@@ -1,8 +1,9 @@
 """Every use of PyMC's and PyTensor's private interfaces, so that an upgrade has one place to check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from pymc.logprob.abstract import _logprob
 from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba import NumbaLinker
@@ -58,8 +59,19 @@ def forget_acceptance_history(step: "BaseHMC") -> None:
     step.step_adapt._tuned_stats.clear()
 
 
-def call_directly(function: Any, argument: Any) -> Any:
-    """Call a compiled function of one input and a list of outputs, without the wrapper that doubles a short call."""
-    if len(function.input_storage) == 1 and isinstance(function.maker.linker, NumbaLinker):
-        return function.vm.jit_fn(argument)
-    return function(argument)
+class DirectFunction:
+    """A compiled function of one input and a list of outputs, without the wrapper that doubles a short call."""
+
+    def __init__(self, function: Any) -> None:
+        is_plain = len(function.input_storage) == 1 and isinstance(function.maker.linker, NumbaLinker)
+        self._function, self._call = function, function.vm.jit_fn if is_plain else function
+
+    def __reduce__(self) -> tuple:
+        return DirectFunction, (self._function,)
+
+    def __call__(self, argument: np.ndarray) -> Sequence[np.ndarray]:
+        return self._call(argument)
+
+    def over(self, rows: np.ndarray) -> np.ndarray:
+        """Return the first output for each row."""
+        return np.array([outputs[0] for outputs in map(self._call, rows)])

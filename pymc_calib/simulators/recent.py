@@ -49,6 +49,10 @@ class RecentOutputs:
         self._keep(known)
         return np.array([known[key] for key in keys])
 
+    def remember(self, thetas: np.ndarray, outputs: np.ndarray) -> None:
+        """Take the outputs at some rows from a caller that has kept them."""
+        self._keep({thetas[row].tobytes(): outputs[row, ...] for row in range(len(thetas))})
+
     def latest_has_nan(self) -> bool:
         """Whether the latest recall met a failure."""
         return any(np.isnan(output).any() for output in self._latest)

@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import apply_ancestors
 
@@ -284,10 +284,10 @@ def _finite_differences(
         return (forward + backward) / 2
 
 
-def simulators_behind(variables: Iterable[Variable]) -> list[Simulator]:
-    """Return the simulators held, as ``simulator``, by the Ops that compute these variables."""
+def simulators_behind(variables: Iterable[Variable], *, besides: Collection[Apply] = ()) -> list[Simulator]:
+    """Return the simulators held, as ``simulator``, by the Ops that compute these variables, ``besides`` some."""
     found = []
-    for node in apply_ancestors(variables):
+    for node in (node for node in apply_ancestors(variables) if node not in besides):
         if isinstance(simulator := getattr(node.op, "simulator", None), Simulator):
             found.append(simulator)
         if isinstance(node.op, HasInnerGraph):

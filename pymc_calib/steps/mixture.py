@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_calib.steps.memory import stored
 
-_DEGREES = 8.0  # Tails heavier than a normal's, so that a chain does not stick where the fit is too thin.
+DEGREES = 8.0  # Tails heavier than a normal's, so that a chain does not stick where the fit is too thin.
 _EM_ROUNDS = 12  # A proposal needs only a rough fit.
 _MOST_COMPONENTS = 16  # Each one adds to the cost of every proposal.
 _EVEN_SHARE = 0.2  # No mode that was found is starved of proposals.
@@ -43,8 +43,8 @@ class Mixture:
         return (points - self.centres[:, None]) @ self._inverses.transpose(0, 2, 1)
 
     def _log_parts(self, whitened: np.ndarray) -> np.ndarray:
-        return self._log_heights[:, None] - (_DEGREES + self.size) / 2 * np.log1p(
-            np.vecdot(whitened, whitened) / _DEGREES
+        return self._log_heights[:, None] - (DEGREES + self.size) / 2 * np.log1p(
+            np.vecdot(whitened, whitened) / DEGREES
         )
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
@@ -54,7 +54,7 @@ class Mixture:
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         chosen = _choose(np.broadcast_to(self.weights[:, None], (len(self.weights), count)), rng)
-        spread = np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (count, 1)))
+        spread = np.sqrt(DEGREES / rng.chisquare(DEGREES, (count, 1)))
         return self.centres[chosen] + np.matvec(
             self.factors[chosen], spread * rng.standard_normal((count, self.size))
         )
@@ -71,13 +71,19 @@ class Mixture:
             parts = self._log_parts(whitened)
             chosen = _choose(np.exp(parts - parts.max(axis=0)), rng)
         own = whitened[chosen, np.arange(len(points))]
-        spread = np.sqrt((_DEGREES + np.vecdot(own, own)) / rng.chisquare(_DEGREES + self.size, len(points)))
+        spread = np.sqrt((DEGREES + np.vecdot(own, own)) / rng.chisquare(DEGREES + self.size, len(points)))
         moved = np.sqrt(1 - steps**2) * own.T + steps * spread * rng.standard_normal(own.T.shape)
         return self.centres[chosen] + np.matvec(self.factors[chosen], moved.T)
 
     def local_covariance(self) -> np.ndarray:
         """The components' average scale matrix, which ignores the distance between them."""
         return np.tensordot(self.weights, self.factors @ self.factors.transpose(0, 2, 1), axes=1)
+
+    def merged(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the centre and the lower Cholesky factor of one component that spans them all."""
+        centre = self.weights @ self.centres
+        gaps = self.centres - centre
+        return centre, np.linalg.cholesky(self.local_covariance() + self.weights * gaps.T @ gaps)
 
 
 def _choose(odds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -86,7 +92,12 @@ def _choose(odds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (cumulative[:-1] < rng.random(odds.shape[1]) * cumulative[-1]).sum(axis=0)
 
 
-def fit_mixture(points: np.ndarray, fallback: np.ndarray, rng: np.random.Generator) -> Mixture:
+def fit_mixture(
+    points: np.ndarray,
+    fallback: np.ndarray,
+    rng: np.random.Generator,
+    most_components: int = _MOST_COMPONENTS,
+) -> Mixture:
     """Fit by EM, doubling the components while that helps on held-out points.
 
     ``points`` are in an order in which like ones are adjacent, as in a chain. ``fallback`` is a variance for each
@@ -96,7 +107,7 @@ def fit_mixture(points: np.ndarray, fallback: np.ndarray, rng: np.random.Generat
     held_out = np.arange(len(points)) * 12 // len(points) % 3 == 1
     best = mixture = _refined(points[~held_out], np.ones((1, (~held_out).sum())), floor, rounds=1)
     best_score = best.log_density(points[held_out]).mean()
-    for _ in range(int(math.log2(_MOST_COMPONENTS))):
+    for _ in range(int(math.log2(most_components))):
         if len(points) < 6 * len(mixture.weights) * (points.shape[1] + 3):
             break
         mixture = _refined(points[~held_out], _split(mixture, points[~held_out], rng), floor)

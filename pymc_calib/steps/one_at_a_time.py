@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 type Width = float | Mapping[str, ArrayLike]
 
 # The best acceptance in one dimension, for the two-humped walk and for a normal one.
-_TWO_HUMPED_ACCEPTANCE, _USUAL_ACCEPTANCE = 0.3, 0.44
+TWO_HUMPED_ACCEPTANCE, _USUAL_ACCEPTANCE = 0.3, 0.44
 # A width can at first change by a power of ten in a sweep. A decay between 1/2 and 1 lets it settle.
 _FIRST_GAIN, _GAIN_DECAY = 3.0, 0.7
 _NARROWEST, _WIDEST = 1e-100, 1e100  # On an improper target a width grows without end.
@@ -104,7 +104,7 @@ class SweepStep(ShowsCount, TargetStep[Widths]):
     def review(self, sample_stats: "xr.Dataset") -> list[str]:
         """Return the warnings that a finished run deserves."""
         failures = int(sample_stats["total_failures"].max("draw").sum())
-        return [_failure_report(failures, "the run")] if failures else []
+        return [failure_report(failures, "the run")] if failures else []
 
     def _sweep(self, state: State, memory: Widths) -> tuple[State, list[Outcome]]:
         widths, outcomes, proposed = memory.widths.tolist(), [], state
@@ -144,7 +144,7 @@ class SweepStep(ShowsCount, TargetStep[Widths]):
         self._n_iterations -= 1  # Those that are left.
         warning = None
         if failures and self._n_iterations == 0:
-            warning = SamplerWarning(WarningType.BAD_PARAMS, _failure_report(failures, "one chain"), "warn")
+            warning = SamplerWarning(WarningType.BAD_PARAMS, failure_report(failures, "one chain"), "warn")
         statistics = {
             "accepted": accepted.sum() / accepted.size,
             "evaluations": self._evaluations,
@@ -321,7 +321,7 @@ def _for_each_variable(
     ]
 
 
-def _failure_report(failures: int, scope: str) -> str:
+def failure_report(failures: int, scope: str) -> str:
     return (
         f"{failures} proposals in {scope} failed (the simulator or the density gave NaN) and were rejected. "
         "The posterior leaves out the inputs where that happens."
@@ -347,7 +347,7 @@ def _metropolis_for(var: Variable, own: Proposal | None) -> Callable[..., Outcom
         checked = partial(_call_proposal, own, var.name, is_integer(var))
         return partial(metropolis_move, proposal=checked, target_acceptance=_USUAL_ACCEPTANCE)
     walk = integer_walk if is_integer(var) else two_humped_walk
-    return partial(metropolis_move, proposal=walk, target_acceptance=_TWO_HUMPED_ACCEPTANCE)
+    return partial(metropolis_move, proposal=walk, target_acceptance=TWO_HUMPED_ACCEPTANCE)
 
 
 def _call_proposal(

@@ -116,7 +116,7 @@ def _temper(
         gain = logp - reference.log_density(points)
         rise = _largest_rise(gain, 1 - power)
         power = min(power + rise, 1.0)
-        chosen = _resampled(rise * gain, rng)
+        chosen = resampled(rise * gain, count, rng)
         points, logp = points[chosen], logp[chosen]
         mixture = fit_mixture(points, fallback_variances(reference), rng)
 
@@ -166,8 +166,8 @@ def _largest_rise(gain: np.ndarray, most: float) -> float:
     return float(rises[is_enough.argmax() if is_enough.any() else -1])
 
 
-def _resampled(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Resample systematically, which keeps the copies of a point together."""
     cumulative = np.exp(log_weights - log_weights.max()).cumsum()
-    marks = (np.arange(len(cumulative)) + rng.random()) / len(cumulative)
+    marks = (np.arange(count) + rng.random()) / count
     return np.searchsorted(cumulative / cumulative[-1], marks, side="right").clip(max=len(cumulative) - 1)

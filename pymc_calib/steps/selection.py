@@ -17,14 +17,19 @@ from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
 type Step = BlockedStep | CompoundStep
 
 
-def default_steps(model: pm.Model, *, given: Step | Sequence[Step] | None = None) -> list[BlockedStep]:
-    """Return the steps ``given``, flattened, then steps for the free variables that they leave out."""
+def default_steps(
+    model: pm.Model, *, given: Step | Sequence[Step] | None = None, saved: Sequence[str] = ()
+) -> list[BlockedStep]:
+    """Return the steps ``given``, flattened, then steps for the free variables that they leave out.
+
+    ``saved`` describes the steps of a checkpoint, which goes on with the black-box step that it began with.
+    """
     steps = _checked(given, model)
     covered = {variable for step in steps for variable in step.vars}
     remaining = [variable for variable in model.value_vars if variable not in covered]
     if not remaining:
         return steps
-    return steps + (_our_steps(model, remaining) or _pymc_steps(model, steps))
+    return steps + (_our_steps(model, remaining, saved) or _pymc_steps(model, steps))
 
 
 def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[BlockedStep]:
@@ -44,7 +49,7 @@ def _checked(given: Step | Sequence[Step] | None, model: pm.Model) -> list[Block
     return steps
 
 
-def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
+def _our_steps(model: pm.Model, variables: list[Variable], saved: Sequence[str]) -> list[BlockedStep]:
     if abc_terms(model):
         # Imported only for its own models, which shortens the others' way to the first draw.
         from pymc_calib.steps.abc.hamiltonian import HamiltonianABC
@@ -57,6 +62,11 @@ def _our_steps(model: pm.Model, variables: list[Variable]) -> list[BlockedStep]:
         return [LearnedStep(variables, model=model)]
     # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
     if any(simulator.jacobian is None for simulator in simulators):
+        from pymc_calib.steps.black_box.step import BlackBoxStep
+
+        began_singly = bool(saved) and saved[-1].startswith(f"{OneAtATimeMetropolis.stored_name}(")
+        if not began_singly and (step := BlackBoxStep(variables, model=model))._has_few_inputs():
+            return [step]
         return [OneAtATimeMetropolis(variables, model=model)]
     return []
 

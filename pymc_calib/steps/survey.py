@@ -1,6 +1,8 @@
 """What each coordinate touches and how far its prior reaches, found by trying. Only speed depends on it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,30 +39,30 @@ class Survey(NamedTuple):
 
 def survey(state: State) -> Survey:
     target, count = state.target, state.target.n_own
-    reach = np.array([[_reach(state, coordinate, side) for coordinate in range(count)] for side in (-1, 1)])
+
+    def fall(coordinate: int, offset: float) -> float:
+        values = state.position[None, [coordinate]] + offset
+        return state.values[0] - state.values_many(np.array([coordinate]), values)[0, 0]
+
+    reaches = np.array([[reach(partial(fall, index), side) for index in range(count)] for side in (-1, 1)])
     blocks, roles = [], []
-    for coordinate, ends in enumerate(reach.T):
+    for coordinate, ends in enumerate(reaches.T):
         values = state.position[coordinate] + ends[:, None] / (1 if target.integer[coordinate] else 4)
         changed = (state.values_many(np.array([coordinate]), values) != state.values).any(axis=0)
         touched = [part.touched_by(changed[at]) for part, at in zip(state.parts, target.slices, strict=True)]
         blocks.append(tuple((part, block) for part, (own, _) in enumerate(touched) for block in own))
         roles.append(max((role for _, role in touched), default=Role.UNSEEN))
-    centres = state.position[:count] + reach.mean(axis=0)
-    return Survey(centres, (reach[1] - reach[0]) / 3, blocks, np.array(roles), target.integer[:count])
+    centres = state.position[:count] + reaches.mean(axis=0)
+    return Survey(centres, (reaches[1] - reaches[0]) / 3, blocks, np.array(roles), target.integer[:count])
 
 
-def _reach(state: State, coordinate: int, side: int) -> float:
-    """Return about the farthest offset, to one side, at which the graph's terms have not yet fallen away."""
-
-    def is_near(offset: float) -> bool:
-        values = state.position[None, [coordinate]] + offset
-        return state.values_many(np.array([coordinate]), values)[0, 0] > state.values[0] - _DROP
-
+def reach(fall: Callable[[float], float], side: int) -> float:
+    """Return about the farthest offset, to one side, at which the ``fall`` of a log density is still small."""
     offset = float(side)
-    is_growing = is_near(offset)
+    is_growing = fall(offset) < _DROP
     for _ in range(2 * _MOST_DOUBLINGS):
         trial = offset * math.sqrt(2 if is_growing else 0.5)
-        if is_near(trial) != is_growing:
+        if (fall(trial) < _DROP) != is_growing:
             return offset if is_growing else trial
         offset = trial
     # A flat prior has no scale of its own.

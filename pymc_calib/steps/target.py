@@ -1,8 +1,8 @@
 """A model flattened for the samplers: its log density as a function of one vector, the *position*."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from pytensor.graph.replace import graph_replace
 
 from pymc_calib.models.abc.learned import learned_terms
 from pymc_calib.models.likelihood import likelihood_terms
-from pymc_calib.simulators.pymc_private import call_directly
+from pymc_calib.simulators.pymc_private import DirectFunction
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.learned import SECONDS_PER_POINT, Learned, LearnedPart
 from pymc_calib.steps.likelihood import Part, seconds_per_point
@@ -42,7 +42,7 @@ class Target:
         self.initial_point = model.initial_point(random_seed=0)
         self.shapes = [self.initial_point[var.name].shape for var in self.variables]
         self.sizes = [math.prod(shape) for shape in self.shapes]
-        self.spans = _spans(self.sizes)
+        self.spans = spans_of(self.sizes)
         # As ArviZ names a variable's entries, where they have no coordinates.
         self.labels = [
             model.values_to_rvs[var].name + (str(list(entry)) if shape else "")
@@ -51,18 +51,22 @@ class Target:
         ]
         self.size, self.n_own = sum(self.sizes), sum(self.sizes[: len(self.own)])
         self.integer = np.repeat([is_integer(var) for var in self.variables], self.sizes)
+        self.has_integers = bool(self.integer.any())
+        self._compile_density(model)
+
+    def _compile_density(self, model: pm.Model) -> None:
         apart = self._set_apart(model)
         self.likelihoods = [
             node.op.likelihood for term, node in likelihood_terms(model).items() if term in apart
         ]
         self.learned = [Learned.of(model, term) for term in learned_terms(model) if term in apart]
-        self.slices = _spans(
+        self.slices = spans_of(
             [own.size for own in self.likelihoods] + [own.size for own in self.learned], first=1
         )
         self.seconds_per_point = seconds_per_point(self.likelihoods) + SECONDS_PER_POINT * len(self.learned)
-        terms, inputs = _terms_of(model, without=apart), model.replace_rvs_by_values(list(apart.values()))
+        terms, inputs = terms_of(model, without=apart), model.replace_rvs_by_values(list(apart.values()))
         self.simulators = simulators_behind([*terms.values(), *inputs])
-        *gates, last = _in_stages(model, terms)
+        *gates, last = in_stages(model, terms)
         if not self.simulators:  # Then one graph is quickest, and only an integer needs checking before it.
             gates, last = gates[:1], terms
         self._gates = [self.compile([total(gate.values())]) for gate in gates if gate]
@@ -79,17 +83,22 @@ class Target:
         """Return what :meth:`outputs_at` computes. The first entry of the first must be ``logp``."""
         return [pt.concatenate([logp[None], *inputs])]
 
-    def compile(self, graphs: list[Variable]) -> Callable[[np.ndarray], Sequence[np.ndarray]]:
-        """Compile graphs of the value variables as a function of a position, which must be contiguous."""
-        position, pieces = pt.vector(shape=(self.size,), dtype="float64"), {}
-        for var, span, shape in zip(self.variables, self.spans, self.shapes, strict=True):
+    def compile(
+        self, graphs: list[Variable], given: Mapping[Variable, tuple[int, ...]] | None = None
+    ) -> DirectFunction:
+        """Compile graphs of the value variables as a function of a position, which must be contiguous.
+
+        ``given`` has parts of the graphs, with their shapes, whose values follow the position in that vector.
+        """
+        shapes = dict(zip(self.variables, self.shapes, strict=True)) | dict(given or {})
+        spans = spans_of([*map(math.prod, shapes.values())])
+        position, pieces = pt.vector(shape=(spans[-1].stop,), dtype="float64"), {}
+        for (var, shape), span in zip(shapes.items(), spans, strict=True):
             piece = position[span].reshape(shape) if shape else position[span.start]
             piece = pt.floor(piece + 0.5) if is_integer(var) else piece
             pieces[var] = var.type.filter_variable(piece.astype(var.dtype))
         graphs = graph_replace(graphs, pieces, strict=False)
-        return partial(
-            call_directly, pm.compile([position], graphs, on_unused_input="ignore", trust_input=True)
-        )
+        return DirectFunction(pm.compile([position], graphs, on_unused_input="ignore", trust_input=True))
 
     def outputs_at(self, position: np.ndarray) -> Sequence[np.ndarray]:
         """Evaluate the graph. The first output starts with its log density, which is NaN for a failure.
@@ -113,7 +122,9 @@ class Target:
 
     def point_at(self, position: np.ndarray) -> dict[str, np.ndarray]:
         """Return the values of the sampler's own variables."""
-        rounded = np.where(self.integer, np.floor(position + 0.5), position)
+        rounded = (
+            np.where(self.integer, np.floor(position + 0.5), position) if self.has_integers else position
+        )
         return {
             var.name: rounded[span].astype(var.dtype).reshape(shape)
             for var, span, shape in zip(self.own, self.spans, self.shapes, strict=False)
@@ -198,11 +209,11 @@ def total(terms: Iterable[Variable]) -> Variable:
     return pt.sum([*terms] or 0.0, dtype="float64")
 
 
-def _spans(sizes: list[int], first: int = 0) -> list[slice]:
+def spans_of(sizes: list[int], first: int = 0) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=first))]
 
 
-def _terms_of(model: pm.Model, without: Collection[Variable] = ()) -> Terms:
+def terms_of(model: pm.Model, without: Collection[Variable] = ()) -> Terms:
     owners = [owner for owner in (*model.basic_RVs, *model.potentials) if owner not in without]
     terms = (
         pt.as_tensor(term, allow_xtensor_conversion=True).sum() for term in model.logp(owners, sum=False)
@@ -210,7 +221,7 @@ def _terms_of(model: pm.Model, without: Collection[Variable] = ()) -> Terms:
     return dict(zip(owners, terms, strict=True))
 
 
-def _in_stages(model: pm.Model, terms: Terms) -> list[Terms]:
+def in_stages(model: pm.Model, terms: Terms) -> list[Terms]:
     """Return the terms that need no simulator and then those that do, each with the priors of integers first.
 
     An integer outside its prior's support must not reach a term that uses it as an index.
@@ -230,7 +241,7 @@ def start_error(model: pm.Model, point: Point) -> StartError:
     """Return the error that names the variables whose density is not finite at the point."""
     values = {var.name: point[var.name] for var in model.value_vars}
     culprits = []
-    for stage in filter(None, _in_stages(model, _terms_of(model))):
+    for stage in filter(None, in_stages(model, terms_of(model))):
         terms = model.compile_fn(
             list(stage.values()), inputs=model.value_vars, on_unused_input="ignore", mode="FAST_COMPILE"
         )

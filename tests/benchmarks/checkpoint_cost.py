@@ -26,7 +26,7 @@ def cosmology_model():
     )
 
 
-MODELS = {"calibration": cosmology_model, "one at a time": line_model, "Hamiltonian ABC": abc_model}
+MODELS = {"calibration": cosmology_model, "black box": line_model, "Hamiltonian ABC": abc_model}
 
 
 def seconds_to_sample(model, **options):

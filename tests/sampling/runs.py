@@ -76,6 +76,11 @@ def run(model, **options):
         return pmc.sample(model, **defaults | options)
 
 
+def run_singly(model, **options):
+    """The same with the one-at-a-time step, which makes no search: its calls are few, and its state is small."""
+    return run(model, step=pmc.OneAtATimeMetropolis(model=model), **options)
+
+
 def assert_same_draws(first, second):
     for group in ("posterior", "sample_stats"):
         one, other = (each[group].to_dataset().drop_vars(CLOCKS, errors="ignore") for each in (first, second))

@@ -24,6 +24,7 @@ from tests.sampling.runs import (
     line_model,
     noisy_line,
     run,
+    run_singly,
     saved_iterations,
     wait_until,
 )
@@ -62,7 +63,8 @@ def test_fewer_draws_give_the_first_and_lose_none(line, saved):
 @pytest.mark.slow
 def test_a_new_process_extends_a_run(line, tmp_path):
     script = (
-        "from tests.sampling.runs import *; import sys; run(line_model(), draws=100, checkpoint=sys.argv[1])"
+        "from tests.sampling.runs import *; import sys\n"
+        "run_singly(line_model(), draws=100, checkpoint=sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2])
     assert saved_iterations(tmp_path) == [130, 130]
@@ -181,7 +183,7 @@ def test_saves_write_only_what_is_new_and_the_data_once(tmp_path, every_iteratio
     with model:
         pm.Data("blob", np.arange(1_000_000, dtype="int32"))
     for draws in (50, 100):
-        run(model, draws=draws, chains=1, checkpoint=tmp_path)
+        run_singly(model, draws=draws, chains=1, checkpoint=tmp_path)
     assert [name for name, size in written if size > 10_000] == ["model.npz"]
     assert len({size for name, size in written if name.endswith(".rows")}) == 1
     assert np.ptp([size for name, size in written if name == "chain_0.npz"][-100:]) < 100

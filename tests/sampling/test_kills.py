@@ -25,7 +25,12 @@ from tests.sampling.runs import (
 
 KILLS = 20
 TUNE = 60
-MODELS = {"one at a time": line_model, "Hamiltonian ABC": abc_model, "calibration": ball_drop_model}
+MODELS = {
+    "one at a time": line_model,
+    "black box": line_model,
+    "Hamiltonian ABC": abc_model,
+    "calibration": ball_drop_model,
+}
 
 
 def kill_at_a_random_moment(sample, folder, rng, *, while_starting):
@@ -48,7 +53,8 @@ def kill_at_a_random_moment(sample, folder, rng, *, while_starting):
 @pytest.mark.parametrize("name", MODELS)
 def test_twenty_kills_change_no_draw(name, tmp_path, every_iteration):
     model, rng = MODELS[name](), np.random.default_rng(0)
-    sample = partial(run, model, step=default_steps(model), tune=TUNE)
+    step = pmc.OneAtATimeMetropolis(model=model) if name == "one at a time" else default_steps(model)
+    sample = partial(run, model, step=step, tune=TUNE)
     sample(draws=1, chains=1)  # Compiles once, for all the jobs that are forked from here.
     progress = []
     for kill in range(KILLS):

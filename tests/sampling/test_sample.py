@@ -13,7 +13,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import pymc_calib as pmc
 from pymc_calib.sampling.arguments import default_cores
 from pymc_calib.simulators.processes import forks
-from tests.sampling.runs import assert_first_draws_of, assert_same_draws, has_no_children, line_model, run
+from tests.sampling.runs import (
+    assert_first_draws_of,
+    assert_same_draws,
+    has_no_children,
+    line_model,
+    run,
+    run_singly,
+)
 from tests.steps.harness import TARGETS
 
 
@@ -94,7 +101,7 @@ def test_recording_the_output_costs_no_call():
         a, b = pm.Uniform("a", 0.1, 3.3), pm.LogNormal("b", 0, 0.5)
         output = pm.Deterministic("output", simulator([a * 1.7 + b / 3, b]))
         pm.Normal("y", output, pm.HalfNormal("noise") + 0.1, observed=[0.4, 0.6])
-    posterior = run(model, draws=200).posterior
+    posterior = run_singly(model, draws=200).posterior
     assert simulator.calls == 2 * (1 + 2 * 230) + (
         not forks()
     )  # Where workers are spawned, one call is a probe.

@@ -20,6 +20,7 @@ from tests.sampling.runs import (
     has_ended,
     line_model,
     run,
+    run_singly,
     saved_iterations,
     wait_until,
 )
@@ -29,7 +30,7 @@ SCRIPT = """
 import multiprocessing, sys
 import numpy as np
 import pymc_calib as pmc
-from tests.sampling.runs import abc_model, ball_drop_model, line_model, run
+from tests.sampling.runs import abc_model, ball_drop_model, line_model, run, run_singly
 
 multiprocessing.set_start_method("spawn")
 print("The script starts.", flush=True)
@@ -41,12 +42,12 @@ def straight(theta):
 def noisy(theta, rng):
     return straight(theta) + 0.3 * rng.normal(size=3)
 
-run({model}, cores=2, draws={draws}, checkpoint="run").to_netcdf("result.nc")
+{run}({model}, cores=2, draws={draws}, checkpoint="run").to_netcdf("result.nc")
 """
 
 
-def start(folder, model, draws):
-    (folder / "script.py").write_text(SCRIPT.format(model=model, draws=draws))
+def start(folder, sample, model, draws):
+    (folder / "script.py").write_text(SCRIPT.format(run=sample.__name__, model=model, draws=draws))
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     return subprocess.Popen(
         [sys.executable, "script.py"], cwd=folder, env=environment, stdout=subprocess.PIPE
@@ -55,26 +56,26 @@ def start(folder, model, draws):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "build"),
+    ("sample", "model", "build"),
     [
-        ("ball_drop_model()", ball_drop_model),
-        ("line_model(straight, timeout=60)", line_model),
-        ("abc_model(noisy)", abc_model),
+        (run, "ball_drop_model()", ball_drop_model),
+        (run_singly, "line_model(straight, timeout=60)", line_model),
+        (run, "abc_model(noisy)", abc_model),
     ],
 )
-def test_each_route_runs_from_a_script_without_a_guard(tmp_path, model, build):
-    with start(tmp_path, model, 40) as process:
+def test_each_route_runs_from_a_script_without_a_guard(tmp_path, sample, model, build):
+    with start(tmp_path, sample, model, 40) as process:
         assert process.communicate()[0].count(b"The script starts.") == 1
     assert process.returncode == 0
     with xr.open_datatree(tmp_path / "result.nc") as idata:
-        assert_same_draws(idata, run(build()))
+        assert_same_draws(idata, sample(build()))
 
 
 @pytest.mark.slow
 def test_a_killed_job_takes_its_workers_along_and_goes_on(tmp_path):
     folder = tmp_path / "run"
     # The time limit slows the chains, and gives each worker a child of its own.
-    with start(tmp_path, "line_model(straight, timeout=60)", 10**9) as process:
+    with start(tmp_path, run_singly, "line_model(straight, timeout=60)", 10**9) as process:
         try:
             wait_until(lambda: min(saved_iterations(folder), default=0) > 30, seconds=600)
             seen = pmc.open_checkpoint(folder).posterior.sizes["draw"]
@@ -84,7 +85,7 @@ def test_a_killed_job_takes_its_workers_along_and_goes_on(tmp_path):
             process.kill()
     assert len(descendants) >= 4
     wait_until(lambda: all(map(has_ended, descendants)))
-    sample = partial(run, line_model(), draws=max(saved_iterations(folder)))
+    sample = partial(run_singly, line_model(), draws=max(saved_iterations(folder)))
     assert_same_draws(sample(checkpoint=folder), sample())
 
 
@@ -110,7 +111,7 @@ CELLS = """
 import multiprocessing, sys
 from concurrent.futures import ProcessPoolExecutor
 import numpy as np, pymc as pm, pymc_calib as pmc, pytest
-from tests.sampling.runs import assert_same_draws, line_model, run
+from tests.sampling.runs import assert_same_draws, line_model, run, run_singly
 
 multiprocessing.set_start_method("spawn", force=True)
 X = np.arange(3)
@@ -141,7 +142,7 @@ code = "import sys; a, b = map(float, sys.argv[1:]); print(a, a + b, a + 2 * b)"
 command = [sys.executable, "-S", "-c", code, "{a}", "{b}"]
 program = pmc.Program(command, inputs=["a", "b"], read=lambda path: np.loadtxt(path) + 0 * X)
 short = {"tune": 2, "draws": 3}
-assert_same_draws(run(line_model(program), cores=2, **short), run(line_model(straight), **short))
+assert_same_draws(run_singly(line_model(program), cores=2, **short), run_singly(line_model(straight), **short))
 """
 
 

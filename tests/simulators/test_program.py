@@ -151,7 +151,10 @@ def test_two_chains_share_a_program_with_fixed_file_names(spring):
         pm.Normal("y", pm.Deterministic("output", pmc.Simulator(spring(), shape=3)(theta)), observed=X)
     before = set(os.listdir())
     with pytest.warns(UserWarning):  # Too short to converge.
-        draws = pmc.sample(model, draws=12, tune=8, chains=2, cores=2, random_seed=1, progressbar=False)
+        step = pmc.OneAtATimeMetropolis(model=model)  # The default's search would take a thousand runs.
+        draws = pmc.sample(
+            model, step=step, draws=12, tune=8, chains=2, cores=2, random_seed=1, progressbar=False
+        )
     theta = draws.posterior["theta"].to_numpy()
     np.testing.assert_allclose(draws.posterior["output"], theta[..., :1] * X + theta[..., 1:])
     assert set(os.listdir()) == before

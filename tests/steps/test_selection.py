@@ -19,7 +19,14 @@ def simulator_model(fn=np.sin, **options):
 
 
 def test_a_black_box_gets_steps_that_need_no_gradient():
-    assert chosen(simulator_model()) == {pmc.OneAtATimeMetropolis: {"theta", "offset"}}
+    assert chosen(simulator_model()) == {pmc.BlackBoxStep: {"theta", "offset"}}
+
+
+@pytest.mark.slow
+def test_a_black_box_of_very_many_inputs_gets_no_search():
+    with pm.Model() as model:
+        pm.Normal("y", pmc.Simulator(np.sum, shape=())(pm.Normal("theta", shape=200)), observed=0.3)
+    assert chosen(model) == {pmc.OneAtATimeMetropolis: {"theta"}}
 
 
 def test_a_likelihood_free_model_gets_one_step_for_everything():
@@ -39,7 +46,7 @@ def test_given_steps_are_kept_and_the_other_variables_are_covered():
     given = pmc.OneAtATimeSlice([model["offset"]], model=model)
     assert chosen(model, given=given) == {
         pmc.OneAtATimeSlice: {"offset"},
-        pmc.OneAtATimeMetropolis: {"theta"},
+        pmc.BlackBoxStep: {"theta"},
     }
 
 

@@ -15,10 +15,10 @@ from pymc_calib.models.abc.likelihoods import abc_terms
 from pymc_calib.models.abc.term import ABCTerm, draw_seeds
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.memory import stored
+from pymc_calib.steps.prior_draws import prior_draws
 from pymc_calib.steps.target import Target, Terms, is_integer, total
 
 _N_PRIOR_DRAWS = 1000  # 50 beyond each of the quantiles that set the search's first cloud.
-_LEAST_FINITE_SHARE = 0.9  # With fewer, the finite draws would misplace those quantiles.
 
 
 class Evaluation(NamedTuple):
@@ -59,7 +59,7 @@ class ABCTarget(Target):
         self.terms: list[ABCTerm] = [rv.owner.op.term_for(model.rvs_to_values[rv]) for rv in simulated]
         self.calls = self.failures = self.singular = 0
         self._has_initvals = any(value is not None for value in model.rvs_to_initial_values.values())
-        self.prior_draws = _prior_draws(model)
+        self.prior_draws = prior_draws(model, _N_PRIOR_DRAWS)
         super().__init__(model)
         self.is_drawn = np.repeat(
             [model.values_to_rvs[var] in self.prior_draws for var in self.own], self.sizes
@@ -163,37 +163,3 @@ def _has_cheap_gradient(term: Variable, model: pm.Model) -> bool:
     except (NotImplementedError, NullTypeGradError):
         return False
     return True
-
-
-def _prior_draws(model: pm.Model) -> dict[Variable, np.ndarray]:
-    """Return draws on the sampler's scale, shaped (draw, scalar), for each free variable that has usable ones.
-
-    An improper prior has none. Nor has a prior whose draws underflow, or fall outside its transform's range,
-    or one whose parents sometimes give it invalid parameters.
-    """
-    variables = [rv for rv in map(model.values_to_rvs.get, model.value_vars) if _draw([rv], 1)]
-    columns = _draw([_unconstrained(rv, model) for rv in variables], _N_PRIOR_DRAWS)
-    if not columns:
-        variables = [rv for rv in variables if _draw([rv], 3 * _N_PRIOR_DRAWS)]
-        columns = _draw([_unconstrained(rv, model) for rv in variables], _N_PRIOR_DRAWS)
-    return {
-        rv: draws.astype(float)
-        for rv, draws in zip(variables, columns, strict=False)
-        if np.isfinite(draws).all(axis=1).mean() >= _LEAST_FINITE_SHARE
-    }
-
-
-def _draw(graphs: list, n_draws: int) -> list[np.ndarray]:
-    """Return the draws of each graph, or nothing if any cannot be drawn."""
-    try:
-        with np.errstate(all="ignore"):
-            # Compiling would take longer than these few draws.
-            return pm.draw(graphs, n_draws, random_seed=0, mode="FAST_COMPILE")
-    except (NotImplementedError, ValueError):
-        return []
-
-
-def _unconstrained(rv: Variable, model: pm.Model) -> Variable:
-    transform = model.rvs_to_transforms[rv]
-    value = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
-    return pt.as_tensor(value, allow_xtensor_conversion=True).ravel()

@@ -1,0 +1,1 @@
+"""The default step for a deterministic simulator that is called inside the sampler."""
