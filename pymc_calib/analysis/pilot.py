@@ -19,10 +19,10 @@ from pymc_calib.models.abc.term import ABCTerm, draw_seeds
 from pymc_calib.steps.abc.probes import (
     LEAST_SMOOTHNESS,
     MOST_NOISE,
+    SIGNIFICANCE,
     likelihood_noise,
     mean_smoothness,
-    normal_scores,
-    score_among,
+    reach_among,
     smoothness,
 )
 from pymc_calib.steps.abc.search import prior_metric
@@ -31,7 +31,6 @@ from pymc_calib.steps.abc.target import ABCTarget
 
 _GOOD_NOISE = 1.2  # Near the sd at which a pseudo-marginal chain costs least (Doucet et al., 2015).
 _FEWEST_VALID_RUNS = 20  # SciPy's test of normality needs these.
-_SIGNIFICANCE = 0.001  # Strict, since every statistic is tested.
 _STRONG_CORRELATION = 0.5  # Ignoring it puts the variance of a sum or a difference out by half.
 _N_PROBES = 5  # As in warm-up, so that both judge the smoothness alike.
 _RUNS_PER_TRIAL = 10  # Their median is good to 0.4 sd, enough to see a shift of 2.
@@ -165,7 +164,8 @@ def pilot_check(
         raise ValueError(f"Only {len(valid)} of {n_runs} simulations succeeded at `point`. Choose another.")
     again = target.simulate(index, theta, seeds[:_RUNS_PER_TRIAL][::-1])[::-1]
     correlations = smoothness(target, index, _neighbours(target, index, position, valid, rng), rng)
-    scores, reach = _reach(term.estimator, valid, rng)
+    blurred = valid + rng.normal(0, np.sqrt(term.estimator.tolerance_variance), valid.shape)
+    scores, reach = reach_among(term.estimator.observed, blurred)
     result = PilotCheck(
         name=term.name,
         calls=target.calls,
@@ -234,22 +234,6 @@ def _recommended_simulations(term: ABCTerm, pool: np.ndarray, rng: np.random.Gen
     return count
 
 
-def _reach(estimator: Estimator, valid: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    """Return the observed normal scores, and the p-value of Hotelling's test that they are one more run's."""
-    from scipy import stats
-
-    blurred = valid + rng.normal(0, np.sqrt(estimator.tolerance_variance), valid.shape)
-    observed, varies = score_among(estimator.observed, blurred), np.ptp(blurred, axis=0) > 0
-    observed[~varies & (estimator.observed != blurred[0])] = np.inf
-    if np.isinf(observed).any() or not varies.any():
-        return observed, float(np.isfinite(observed).all())
-    scores = normal_scores(blurred[:, varies])
-    (n_runs, size), gap = scores.shape, observed[varies] - scores.mean(axis=0)
-    distance = gap @ np.linalg.solve(shrunk_covariance(scores - scores.mean(axis=0)), gap)
-    freedom = max(n_runs - size, size)
-    return observed, float(stats.f.sf(distance * freedom / (size * (freedom + size + 1)), size, freedom))
-
-
 def _table(
     estimator: Estimator, valid: np.ndarray, scores: np.ndarray, correlations: np.ndarray
 ) -> pd.DataFrame:
@@ -293,7 +277,7 @@ def _sampler_findings(check: PilotCheck) -> list[str]:
 
 def _likelihood_findings(check: PilotCheck, estimator: Estimator, valid: np.ndarray) -> list[str]:
     findings, table = [], check.statistics
-    if check.reach < _SIGNIFICANCE:
+    if check.reach < SIGNIFICANCE:
         findings.append(
             f"The simulator does not reach the observed statistics from this point; statistic "
             f"{table['z'].abs().idxmax()} is the furthest. If no point does better, the model cannot explain "
@@ -302,11 +286,11 @@ def _likelihood_findings(check: PilotCheck, estimator: Estimator, valid: np.ndar
     # With enough runs any departure is significant, so it must be sizeable too.
     is_sizeable = (table["skewness"].abs() > 0.5) | (table["excess_kurtosis"].abs() > 1)
     matters = table["sd"] > estimator.epsilon
-    skewed = table.index[(table["normality"] < _SIGNIFICANCE) & is_sizeable & matters].tolist()
+    skewed = table.index[(table["normality"] < SIGNIFICANCE) & is_sizeable & matters].tolist()
     if skewed and isinstance(estimator, SyntheticNormal):
         findings.append(
             f"Statistics {skewed} are far from normal, which biases the synthetic likelihood. Transform them "
-            "in `summary`, or use density='kde' or KernelLikelihood."
+            "in `summary`, or use LearnedLikelihood, density='kde' or KernelLikelihood."
         )
     standardised = (valid - valid.mean(axis=0)) / np.hypot(table["sd"], estimator.epsilon).replace(
         0, 1

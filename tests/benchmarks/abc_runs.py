@@ -41,7 +41,12 @@ def errors(draws, mean, sd):
 def measure(model, step, **options):
     started = time.process_time()
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        idata = posterior_of(model, step, **options)
+        try:
+            idata = posterior_of(model, step, **options)
+        except ValueError as refusal:  # A run that is refused can still be measured.
+            if not hasattr(refusal, "idata") or not refusal.idata.posterior.sizes["draw"]:
+                raise
+            idata = refusal.idata
     columns = [np.atleast_3d(idata.posterior[rv.name]) for rv in model.free_RVs]
     return Run(np.concatenate(columns, axis=-1), idata.sample_stats, time.process_time() - started)
 

@@ -175,11 +175,20 @@ class BallKernel(Estimator):
         return self.epsilon**2 / (len(self.observed) + 2)
 
 
-class SyntheticNormal(Estimator):
+class Synthetic(Estimator):
+    """A density that is fitted to the runs, and so assumes a shape for them."""
+
+    fewest_valid = 2
+
+    def blur(self, n_rows: int) -> float:
+        """Return the share of each run's deviation, in sd, that the density replaces by a normal one."""
+        return 1.0
+
+
+class SyntheticNormal(Synthetic):
     """N(y | mean, covariance + ε²), with the moments of the runs: the synthetic likelihood of Wood (2010)."""
 
     stored_name = "SyntheticNormal"
-    fewest_valid = 2
 
     def log_density(self, statistics: np.ndarray) -> float:
         if self.covariance == "diagonal":
@@ -189,18 +198,23 @@ class SyntheticNormal(Estimator):
         return float(normal_log_density(residual, covariance)[0])
 
 
-class SyntheticKernelDensity(Estimator):
+class SyntheticKernelDensity(Synthetic):
     """A normal around each row, with Silverman's (1986) bandwidth for S rows of J: (4 / ((J + 2) S))^(1 / (J + 4)).
 
     The rows are drawn towards their mean, so that the mixture keeps their covariance, not a wider one.
     """
 
     stored_name = "SyntheticKernelDensity"
-    fewest_valid = 2
+
+    def blur(self, n_rows: int) -> float:
+        return math.sqrt(self._squared_bandwidth(n_rows))
+
+    def _squared_bandwidth(self, n_rows: int) -> float:
+        n_statistics = len(self.observed)
+        return (4 / ((n_statistics + 2) * n_rows)) ** (2 / (n_statistics + 4))
 
     def log_density(self, statistics: np.ndarray) -> float:
-        n_rows, n_statistics = statistics.shape
-        squared_bandwidth = (4 / ((n_statistics + 2) * n_rows)) ** (2 / (n_statistics + 4))
+        squared_bandwidth = self._squared_bandwidth(len(statistics))
         mean = statistics.mean(axis=0)
         centres = mean + math.sqrt(1 - squared_bandwidth) * (statistics - mean)
         covariance = add_variances(squared_bandwidth * self.spread(statistics), self.tolerance_variance)

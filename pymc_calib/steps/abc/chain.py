@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pymc_calib.steps.abc.metric import Metric
 from pymc_calib.steps.abc.regression import Moments, Polynomial
 from pymc_calib.steps.abc.target import ABCTarget, SimulatedState
+from pymc_calib.steps.base import Costs
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.moves.base import chance
 from pymc_calib.steps.warm_up import Phase, WarmUp
@@ -62,7 +63,11 @@ class Learned:
 
 @dataclass
 class Chain:
-    """``keeps_seeds`` is the user's choice. The last three fields are this iteration's sampler statistics."""
+    """``keeps_seeds`` is the user's choice. ``allowance`` is the calls that an iteration of warm-up can afford.
+
+    The later fields are this iteration's sampler statistics. ``new_runs`` has, by term, a run at the state's inputs
+    that no test has selected.
+    """
 
     target: ABCTarget
     rng: np.random.Generator
@@ -71,9 +76,11 @@ class Chain:
     metric: Metric
     learned: Learned
     keeps_seeds: bool
+    allowance: float = math.inf
     accepted: bool = False
     diverged: bool = False
     seeds_accepted: float = math.nan
+    new_runs: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def sticky(self) -> bool:
@@ -105,3 +112,7 @@ class Transition(ABC):
     @abstractmethod
     def advance(self, chain: Chain) -> None:
         """Make one iteration."""
+
+    @abstractmethod
+    def costs(self, target: ABCTarget) -> Costs:
+        """Return about how many calls each :meth:`prepare` makes, and each :meth:`advance` in warm-up."""

@@ -7,8 +7,10 @@ import numpy as np
 
 from pymc_calib.steps.abc.chain import Chain, Transition
 from pymc_calib.steps.abc.gradients import Gradient
-from pymc_calib.steps.abc.probes import LEAST_SMOOTHNESS, mean_smoothness, smoothness
-from pymc_calib.steps.abc.walk import RandomWalk, reset_walk, sweep_integers, walk_or
+from pymc_calib.steps.abc.probes import LEAST_SMOOTHNESS, N_SEEDS, mean_smoothness, smoothness
+from pymc_calib.steps.abc.target import ABCTarget
+from pymc_calib.steps.abc.walk import RandomWalk, calls_to_move, reset_walk, sweep_integers, walk_or
+from pymc_calib.steps.base import Costs
 from pymc_calib.steps.leapfrog import DIVERGENCE, Trajectory, kinetic_energy, leapfrog
 
 # The metric makes the posterior's sds about 1, and the leapfrog's error is small well below that.
@@ -40,6 +42,11 @@ class CorrectedHMC(Transition):
         walk_or(self._follow_trajectory, chain, least_walk_share=_LEAST_WALK_SHARE)
         chain.accepted = chain.state is not before
         sweep_integers(chain)
+
+    def costs(self, target: ABCTarget) -> Costs:
+        fit, per_gradient = self.gradient.costs(target)
+        n_steps = self.n_steps or _DURATION_LIMITS[0] / (self.step_size or _FIRST_STEP_SIZE)
+        return Costs(fit, (n_steps + 1) * per_gradient + calls_to_move(target))
 
     def _follow_trajectory(self, chain: Chain) -> float:
         """Return the expected squared length of the move."""
@@ -100,5 +107,10 @@ class WithFallback(Transition):
         if not chain.learned.fallback:
             self.preferred.advance(chain)
             return
-        for _ in range(_WALKS_PER_TUNING_ITERATION if chain.phase.is_tuning else 1):
+        affordable = chain.allowance / _FALLBACK.costs(chain.target).iteration if chain.phase.is_tuning else 1
+        for _ in range(int(min(max(affordable, 1), _WALKS_PER_TUNING_ITERATION))):
             _FALLBACK.advance(chain)
+
+    def costs(self, target: ABCTarget) -> Costs:
+        fit, move = self.preferred.costs(target)
+        return Costs(fit + (_N_PROBES + 1) * N_SEEDS * len(target.terms), move)

@@ -9,7 +9,9 @@ from pymc.exceptions import SamplingError
 
 from pymc_calib.steps.abc.chain import Chain, Motion, Transition
 from pymc_calib.steps.abc.gradients import Gradient
-from pymc_calib.steps.abc.walk import sweep_integers
+from pymc_calib.steps.abc.target import ABCTarget
+from pymc_calib.steps.abc.walk import calls_to_move, sweep_integers
+from pymc_calib.steps.base import Costs
 
 # Given the log posterior's gradient f, the step size η and the friction C, dynamics update the motion and return
 # the displacement, in the continuous coordinates of the metric, where the mass is one.
@@ -96,6 +98,9 @@ class Uncorrected(Transition):
             self._count_bounce(chain)
         chain.accepted, chain.diverged = chain.state is not before, chain.state is before
         sweep_integers(chain)
+
+    def costs(self, target: ABCTarget) -> Costs:
+        return Costs(0, self.gradient.costs(target).iteration + calls_to_move(target))
 
     def _displacement(self, chain: Chain, motion: Motion) -> np.ndarray:
         learned, moving = chain.learned, ~chain.target.integer

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_calib.steps.abc.chain import Chain
 from pymc_calib.steps.abc.target import ABCTarget
+from pymc_calib.steps.base import Costs
 from pymc_calib.steps.leapfrog import Field
 
 
@@ -19,6 +20,10 @@ class Gradient(ABC):
 
     def learn(self, chain: Chain, draws: np.ndarray) -> None:  # noqa: B027
         """Fit whatever the field needs, in warm-up, and keep it in ``chain.learned``."""
+
+    @abstractmethod
+    def costs(self, target: ABCTarget) -> Costs:
+        """Return the calls of each :meth:`learn`, and of each evaluation of the field."""
 
     @abstractmethod
     def field(self, chain: Chain, seeds: list[np.ndarray]) -> Field:
@@ -36,6 +41,9 @@ class Differences(Gradient):
 
     step: float
     n_masks: int | None = None
+
+    def costs(self, target: ABCTarget) -> Costs:
+        return Costs(0, 2 * target.calls_per_estimate * (self.n_masks or int(np.sum(~target.integer))))
 
     def directions(self, continuous: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Return the directions as rows, zero where not ``continuous``, and the weight of each."""

@@ -8,7 +8,8 @@ from pymc_calib.models.abc.term import draw_seeds
 from pymc_calib.steps.abc.chain import Anchor, Chain
 from pymc_calib.steps.abc.gradients import Gradient
 from pymc_calib.steps.abc.regression import Moments, fit_log_density, fit_moments, n_monomials, normal_force
-from pymc_calib.steps.abc.target import thetas_of
+from pymc_calib.steps.abc.target import ABCTarget, thetas_of
+from pymc_calib.steps.base import Costs
 from pymc_calib.steps.leapfrog import Field
 
 # Maps a position, and the same in the metric, to the statistics' mean and its Jacobian in the metric.
@@ -26,6 +27,10 @@ class LearnedForce(Gradient):
 
     def n_points(self, size: int) -> int:
         return max(1000, 8 * n_monomials(size))
+
+    def costs(self, target: ABCTarget) -> Costs:
+        fit = self.n_points(target.size) * len(target.terms) + target.calls_per_estimate
+        return Costs(fit, 0 if self.is_free else (target.size + 1) * len(target.terms))
 
     def learn(self, chain: Chain, draws: np.ndarray) -> None:
         target, learned = chain.target, chain.learned

@@ -5,14 +5,15 @@ import math
 import numpy as np
 from scipy.special import ndtri
 
-from pymc_calib.models.abc.estimators import Estimator
-from pymc_calib.models.abc.term import draw_seeds
+from pymc_calib.models.abc.estimators import Estimator, shrunk_covariance
+from pymc_calib.models.abc.term import ABCTerm, draw_seeds
 from pymc_calib.steps.abc.chain import Chain
 from pymc_calib.steps.abc.target import ABCTarget
 
 LEAST_SMOOTHNESS = 0.3  # Smooth simulators give nearly 1, and the chaotic blowfly nearly 0.
 MOST_NOISE = 2.0  # With a larger sd of the log likelihood, one lucky estimate holds a chain for long.
-_N_SEEDS = 30  # Over a few positions, these tell a correlation of 0 from one of 0.3.
+SIGNIFICANCE = 0.001  # Strict, since every statistic is tested.
+N_SEEDS = 30  # Over a few positions, these tell a correlation of 0 from one of 0.3.
 _N_SUBSETS = 100  # Enough for an sd that only decides on a warning.
 
 
@@ -23,7 +24,7 @@ def smoothness(target: ABCTarget, index: int, positions: np.ndarray, rng: np.ran
     good as a new seed. It is NaN for a statistic that shows no noise.
     """
     _, evaluations = target.evaluate_rows(positions)
-    first, *others = target.simulate_grid(index, evaluations, draw_seeds(rng, _N_SEEDS))
+    first, *others = target.simulate_grid(index, evaluations, draw_seeds(rng, N_SEEDS))
     products = np.zeros((3, first.shape[1]))
     for other in others:
         valid = np.isfinite(first[:, 0] + other[:, 0])
@@ -42,6 +43,10 @@ def mean_smoothness(correlations: np.ndarray) -> float:
     return float(noisy.mean()) if noisy.size else 1.0
 
 
+def noise_pool(term: ABCTerm) -> int:
+    return max(100, 5 * term.n_simulations)
+
+
 def typical_noise(chain: Chain) -> float:
     """Return the sd of the whole log likelihood at the metric's centre or, if that is high, at the chain.
 
@@ -52,7 +57,7 @@ def typical_noise(chain: Chain) -> float:
         if lowest > MOST_NOISE and (evaluation := target.evaluate(position)):
             noises = []
             for index, (term, theta) in enumerate(zip(target.terms, evaluation.thetas, strict=True)):
-                pool = target.simulate(index, theta, draw_seeds(chain.rng, max(100, 5 * term.n_simulations)))
+                pool = target.simulate(index, theta, draw_seeds(chain.rng, noise_pool(term)))
                 noises.append(likelihood_noise(term.estimator, pool, term.n_simulations, chain.rng))
             lowest = min(lowest, math.hypot(*noises))
     return lowest
@@ -73,6 +78,21 @@ def likelihood_noise(
     with np.errstate(over="ignore"):
         variance = finite.var(ddof=1) / (1 - n_simulations / len(pool))
     return math.sqrt(variance + 2 * math.log(len(estimates) / len(finite)))
+
+
+def reach_among(observed: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the observed normal scores, and the p-value of Hotelling's test that they are one more run's."""
+    from scipy import stats
+
+    own, varies = score_among(observed, runs), np.ptp(runs, axis=0) > 0
+    own[~varies & (observed != runs[0])] = np.inf
+    if np.isinf(own).any() or not varies.any():
+        return own, float(np.isfinite(own).all())
+    scores = normal_scores(runs[:, varies])
+    (n_runs, size), gap = scores.shape, own[varies] - scores.mean(axis=0)
+    distance = gap @ np.linalg.solve(shrunk_covariance(scores - scores.mean(axis=0)), gap)
+    freedom = max(n_runs - size, size)
+    return own, float(stats.f.sf(distance * freedom / (size * (freedom + size + 1)), size, freedom))
 
 
 def normal_scores(rows: np.ndarray) -> np.ndarray:

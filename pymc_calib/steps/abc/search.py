@@ -18,7 +18,10 @@ from pymc_calib.steps.abc.metric import Metric
 from pymc_calib.steps.abc.probes import normal_scores, score_among
 from pymc_calib.steps.abc.regression import MOST_QUADRATIC_INPUTS, fit_log_density, n_monomials, regress
 from pymc_calib.steps.abc.target import ABCTarget, SimulatedState, thetas_of
+from pymc_calib.steps.memory import stored
 
+# Of warm-up's calls, one search may take this share, but no fewer rounds than a cloud needs to shrink.
+_SHARE_OF_WARM_UP, _FEWEST_ROUNDS = 0.15, 4
 _MOST_ROUNDS = 25  # A cloud that has not settled by then is wandering in its own noise.
 # One round widens the cloud at most threefold, and narrows it at most fourfold.
 _PRECISION_LIMITS = (1 / 9, 16)
@@ -29,12 +32,21 @@ _STARTS_COMPARED, _MOST_STARTS_TRIED = 10, 200
 _NEGLIGIBLE = 5.0  # A mode this far below another, in log height and log mass, has under 1% of its weight.
 
 
+@dataclass(eq=False)
+class Leads:
+    """Where the searches saw signs of other modes: their own results, and the best points of the first cloud."""
+
+    modes: list[Metric] = stored("modes")
+    promising: np.ndarray = stored("promising")
+
+
 class Start(NamedTuple):
-    """``rival`` is another position that fits about as well, if one was found."""
+    """``rival`` is another position that fits about as well, if one was found. ``leads`` needs a search."""
 
     metric: Metric
     state: SimulatedState
     rival: np.ndarray | None = None
+    leads: Leads | None = None
 
     @property
     def log_mass(self) -> float:
@@ -45,14 +57,36 @@ class Start(NamedTuple):
         return lead > _NEGLIGIBLE
 
 
+def affordable_rounds(target: ABCTarget, warm_up_calls: float) -> int:
+    """Return the most rounds that a search may make, if a chain's warm-up is to keep within so many calls."""
+    rounds = _SHARE_OF_WARM_UP * warm_up_calls / (2 * _n_pairs(target) * len(target.terms))
+    return int(np.clip(rounds, _FEWEST_ROUNDS, _MOST_ROUNDS))
+
+
+def least_search_calls(target: ABCTarget) -> int:
+    """Return what the two searches cost if they are kept as short as can be."""
+    clouds = _FEWEST_ROUNDS * 2 * _n_pairs(target) * len(target.terms)
+    return 2 * (clouds + _STARTS_COMPARED * target.calls_per_estimate)
+
+
+def _n_pairs(target: ABCTarget) -> int:
+    return max(100, 10 * target.size, *(3 * term.n_statistics for term in target.terms))
+
+
 def find_start(
-    target: ABCTarget, position: np.ndarray, root: np.ndarray | None, rng: np.random.Generator, *, tune: bool
+    target: ABCTarget,
+    position: np.ndarray,
+    root: np.ndarray | None,
+    most_rounds: int,
+    rng: np.random.Generator,
+    *,
+    tune: bool,
 ) -> Start:
     """Search for the posterior, unless the user gave the ``root`` of its covariance."""
     if root is not None:
         metric = Metric.from_root(position, root, target.integer)
         return Start(metric, _required(target, _best_state(target, [position], 1, rng)))
-    found = search(target, position, rng)
+    found = search(target, position, rng, most_rounds)
     state = _best_state(target, [position, *found.candidates], _STARTS_COMPARED if tune else 1, rng)
     first = Start(found.metric, _required(target, state))
     if not tune:
@@ -64,17 +98,21 @@ def find_start(
             key=lambda each: first.metric.squared_distance(each, first.state.position),
             default=position,
         )
-    second = _search_nearby(target, position, rng)
+    second = search_nearby(target, position, most_rounds, rng)
     if second is None:
-        return first
+        return first._replace(leads=Leads([], found.promising))
     if second.metric.excludes(first.state.position) and not first.metric.excludes(second.state.position):
         # The first cloud straddles two modes, and fits neither.
-        first = _search_nearby(target, first.state.position, rng) or first
-    return _choose(first, second, is_chosen, rng)
+        first = search_nearby(target, first.state.position, most_rounds, rng) or first
+    chosen = _choose(first, second, is_chosen, rng)
+    modes = [each.metric for each in (first, second) if not chosen.dwarfs(each)]
+    return chosen._replace(leads=Leads(modes, found.promising))
 
 
-def _search_nearby(target: ABCTarget, position: np.ndarray, rng: np.random.Generator) -> Start | None:
-    found = search(target, position, rng, nearby=True)
+def search_nearby(
+    target: ABCTarget, position: np.ndarray, most_rounds: int, rng: np.random.Generator
+) -> Start | None:
+    found = search(target, position, rng, most_rounds, nearby=True)
     state = _best_state(target, [position, *found.candidates], _STARTS_COMPARED, rng)
     return Start(found.metric, state) if state else None
 
@@ -135,7 +173,14 @@ class Found(NamedTuple):
     promising: np.ndarray
 
 
-def search(target: ABCTarget, start: np.ndarray, rng: np.random.Generator, *, nearby: bool = False) -> Found:
+def search(
+    target: ABCTarget,
+    start: np.ndarray,
+    rng: np.random.Generator,
+    most_rounds: int = _MOST_ROUNDS,
+    *,
+    nearby: bool = False,
+) -> Found:
     """Set out from the whole prior, or from a small cloud ``nearby`` the start.
 
     Each round moves the cloud to the posterior of a linear fit. What the fit misses counts as noise, so
@@ -145,8 +190,8 @@ def search(target: ABCTarget, start: np.ndarray, rng: np.random.Generator, *, ne
     if nearby:
         metric = Metric.from_root(start, _NEARBY_SHARE_OF_PRIOR * prior.scale, target.integer)
     candidates = promising = np.empty((0, target.size))
-    n_pairs = max(100, 10 * target.size, *(3 * term.n_statistics for term in target.terms))
-    for _ in range(_MOST_ROUNDS):
+    n_pairs = _n_pairs(target)
+    for _ in range(most_rounds):
         positions, statistics = _simulate_cloud(target, metric, n_pairs, rng)
         if len(positions) < max(20, 3 * target.size, n_pairs // 5):
             candidates = np.vstack([positions, candidates])

@@ -38,6 +38,7 @@ def _refresh_slots(chain: Chain, index: int, slots: np.ndarray) -> list[bool]:
     runs = chain.target.simulate(
         index, np.array(thetas).repeat(len(slots), axis=0), np.concatenate([offered] * len(thetas))
     )
+    chain.new_runs[index] = runs[0]
     statistics, current = state.statistics[index], state.log_likelihoods[index]
     seeds, outcomes = state.seeds[index].copy(), []
     for row, slot in enumerate(slots):

@@ -16,7 +16,7 @@ from pymc_calib.models.abc.term import ABCTerm, draw_seeds
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.prior_draws import prior_draws
-from pymc_calib.steps.target import Target, Terms, is_integer, total
+from pymc_calib.steps.target import Point, Target, Terms, is_integer, total
 
 _N_PRIOR_DRAWS = 1000  # 50 beyond each of the quantiles that set the search's first cloud.
 
@@ -57,10 +57,13 @@ class ABCTarget(Target):
                 "Add one, or sample it with pmc.sample()."
             )
         self.terms: list[ABCTerm] = [rv.owner.op.term_for(model.rvs_to_values[rv]) for rv in simulated]
+        self.term_names = [str(rv.name) for rv in simulated]
+        self.calls_per_estimate = sum(term.n_simulations for term in self.terms)
         self.calls = self.failures = self.singular = 0
         self._has_initvals = any(value is not None for value in model.rvs_to_initial_values.values())
         self.prior_draws = prior_draws(model, _N_PRIOR_DRAWS)
         super().__init__(model)
+        self.input_sizes = [_size_of(rv.owner.inputs[-1], model, self.initial_point) for rv in simulated]
         self.is_drawn = np.repeat(
             [model.values_to_rvs[var] in self.prior_draws for var in self.own], self.sizes
         )
@@ -153,6 +156,17 @@ class ABCTarget(Target):
 def thetas_of(evaluations: Sequence[Evaluation], index: int) -> np.ndarray:
     """Return one term's inputs, with a row for each evaluation."""
     return np.array([evaluation.thetas[index] for evaluation in evaluations])
+
+
+def _size_of(theta: Variable, model: pm.Model, point: Point) -> int:
+    if (size := theta.type.shape[0]) is not None:
+        return size
+    (at_point,) = model.replace_rvs_by_values([theta])
+    return len(
+        at_point.eval(
+            {var: point[var.name] for var in model.value_vars}, mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+    )
 
 
 def _has_cheap_gradient(term: Variable, model: pm.Model) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_calib.steps.abc.chain import WARM_UP, Chain, Transition
-from pymc_calib.steps.abc.target import SimulatedState
+from pymc_calib.steps.abc.target import ABCTarget, SimulatedState
+from pymc_calib.steps.base import Costs
 from pymc_calib.steps.moves.base import chance
 
 _INTEGER_SWEEP_SHARE = 0.2  # The walk moves integers too, but seldom one whose sd is below 1.
@@ -39,6 +40,10 @@ class RandomWalk(Transition):
         else:
             walk(chain)
         chain.accepted = chain.state is not before
+
+    def costs(self, target: ABCTarget) -> Costs:
+        # In warm-up, a walk simulates the current point again to see what acceptance it can hope for.
+        return Costs(0, (2 + self.marginal) * target.calls_per_estimate)
 
 
 def reset_walk(chain: Chain) -> None:
@@ -104,6 +109,11 @@ def sweep_integers(chain: Chain) -> None:
         jump = chain.rng.normal(0, max(1.5 * chain.metric.sd[index], 0.5))
         whole_jump = math.copysign(math.ceil(abs(jump)), jump)
         chain.consider(chain.state.position + whole_jump * direction)
+
+
+def calls_to_move(target: ABCTarget) -> int:
+    """Return the calls that test a move of the continuous coordinates, and then a jump in each integer."""
+    return target.calls_per_estimate * (1 + int(target.integer.sum()))
 
 
 def _simulated_again(chain: Chain) -> SimulatedState | None:

@@ -152,6 +152,19 @@ def vectorized(function, shape):
     )
 
 
+def two_crescents():
+    """Half a ring, moved by the inputs' difference and the size of their sum: two modes of equal weight."""
+
+    def simulate(theta, z):
+        ring = (0.1 + 0.01 * z[:, 0]) * np.exp(1j * np.pi * (stats.norm.cdf(z[:, 1]) - 0.5))
+        return np.column_stack([ring.real - np.abs(theta.sum(axis=1)), ring.imag + theta[:, 1] - theta[:, 0]])
+
+    with pm.Model() as model:
+        theta = pm.Uniform("theta", -1, 1, shape=2)
+        pmc.KernelLikelihood("y", vectorized(simulate, 2), theta, observed=[-0.9, 0.3], epsilon=0.03)
+    return model
+
+
 def _linear_gaussian():
     matrix, observed, noise, epsilon = np.array([[1.0, 0.8], [0.0, 0.5]]), np.array([1.5, -0.4]), 0.5, 0.5
 

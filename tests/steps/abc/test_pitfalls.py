@@ -1,10 +1,11 @@
 """Models and simulators that could give a wrong posterior without a word."""
 
-import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import special
 
 import pymc_calib as pmc
 from tests.steps.abc.problems import posterior_of, vectorized
@@ -30,10 +31,16 @@ def test_theta_from_outside_the_model_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("prior_mean", [0.0, 1.0])
-def test_a_second_mode_is_reported(prior_mean):
-    with pytest.warns(UserWarning, match="a second region"):
-        idata = posterior_of(model_of(SQUARE, [4.0], prior_mean), draws=20, tune=100, chains=4)
-    assert idata.sample_stats["other_mode"].any()
+def test_a_second_mode_is_refused_with_its_weight(prior_mean):
+    with (
+        pytest.warns(UserWarning, match="a second region"),
+        pytest.raises(ValueError, match="separate modes") as refusal,
+    ):
+        posterior_of(model_of(SQUARE, [4.0], prior_mean), draws=20, tune=100, chains=2)
+    last = refusal.value.idata.isel(draw=-1)
+    assert last.sample_stats["other_mode"].all()
+    weights = special.expit(-np.sign(last.posterior["mu"]) * 4 * prior_mean / 9)
+    np.testing.assert_allclose(last.sample_stats["missed_mass"], weights, atol=0.08)
 
 
 @pytest.mark.slow
@@ -47,18 +54,21 @@ def test_one_mode_is_not_reported_as_two():
 def test_each_chain_keeps_to_the_mode_nearest_its_initvals():
     starts = np.array([-1.2, 1.5, -3.0, 2.5])
     options = {"draws": 50, "tune": 100, "cores": 1, "random_seed": 0, "progressbar": False}
-    idata = pmc.sample(model_of(SQUARE, [4.0], 1.0), initvals=[{"mu": mu} for mu in starts], **options)
-    np.testing.assert_allclose(idata.posterior["mu"].mean("draw"), 2 * np.sign(starts), atol=0.1)
+    with pytest.raises(ValueError, match="separate modes") as refusal:
+        pmc.sample(model_of(SQUARE, [4.0], 1.0), initvals=[{"mu": mu} for mu in starts], **options)
+    np.testing.assert_allclose(
+        refusal.value.idata.posterior["mu"].mean("draw"), 2 * np.sign(starts), atol=0.1
+    )
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 0.5])
 @pytest.mark.slow
-def test_singular_estimates_are_reported(epsilon):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_singular_estimates_are_refused(epsilon):
     counts = pmc.Simulator(lambda theta, rng: rng.poisson(np.exp(min(theta[0], 9))), shape=1, stochastic=True)
     model = model_of(counts, [0], epsilon=epsilon)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with nullcontext() if epsilon else pytest.raises(ValueError, match="singular covariance"):
         posterior_of(model, pmc.ABCMetropolis(model=model), draws=200, tune=100)
-    assert any("singular covariance" in str(each.message) for each in caught) == (epsilon == 0)
 
 
 @pytest.mark.slow
