@@ -7,12 +7,16 @@ import xarray as xr
 
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import match_names
+from pymc_calib.models.abc.record import term_records
 from pymc_calib.models.fit import stored_names
 from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
 
 # For each kind that leaves a record in its result, a function that finds the names of those records. An earlier kind
 # wins. A result with no record is of the kind "model".
-KINDS: dict[str, Callable[[xr.DataTree], Iterable[str]]] = {"calibration": stored_names}
+KINDS: dict[str, Callable[[xr.DataTree], Iterable[str]]] = {
+    "calibration": stored_names,
+    "stochastic": term_records,
+}
 
 
 def kind_of(result: object, name: str | None = None) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_calib.analysis.kinds import kind_of
 from pymc_calib.analysis.labelling import input_coords, output_coords, readout_at, unit_points
 from pymc_calib.analysis.outcomes import (
     Targets,
@@ -16,6 +17,7 @@ from pymc_calib.analysis.outcomes import (
     shifted,
     unit_errors,
 )
+from pymc_calib.analysis.stochastic import predict_statistics, term_of
 from pymc_calib.data.aliases import Table, Values
 from pymc_calib.data.messages import listed
 from pymc_calib.data.pairing import at_entries, in_order, in_rows, labels_of
@@ -45,7 +47,7 @@ def predict(
     Parameters
     ----------
     idata
-        The result of a calibration model.
+        The result of a calibration model, or of a model with a stochastic simulator's likelihood.
     controls : dict or DataFrame, optional
         A row for each experiment to predict; by default the observed experiments.
     index : list or table, optional
@@ -58,7 +60,7 @@ def predict(
     random_seed
         Fixes the draws.
     name
-        Which ensemble, if the model had several.
+        Which ensemble or likelihood, if the model had several.
 
     Returns
     -------
@@ -68,6 +70,9 @@ def predict(
         output). ``observation`` adds noise where that is known: if ``sd`` is given, at the observed entries, if the
         model learnt its level, or if each series has one stated sd. Errors that are correlated count as discrepancy,
         so sums and means of the draws have the right spread.
+
+        For a stochastic simulator: the statistics of one run as ``simulator``, and with the tolerance as
+        ``observation``; and if you pass the ``simulator``, its ``raw`` outputs.
 
     Raises
     ------
@@ -91,7 +96,10 @@ def predict(
     >>> round(float(reality.mean()), 1)
     0.6
     """
-    fit, rng = read_fit(idata, name, simulator), np.random.default_rng(random_seed)
+    rng = np.random.default_rng(random_seed)
+    if kind_of(idata, name) == "stochastic":
+        return predict_statistics(term_of(idata, name, controls=controls, index=index, sd=sd), simulator, rng)
+    fit = read_fit(idata, name, simulator)
     aligned, at_observed = fit.calibration.aligned, controls is None and index is None
     outputs = fit.calibration.readout if at_observed else readout_at(fit.forward, index)
     coords: dict[str, Any] = output_coords(outputs.space.index)

@@ -31,10 +31,14 @@ from pymc_calib.storage.records import Record, pack, unpack
 _RECORD = "calib_record"
 # Beside the record, not in it: where no observation lies between grid points, it leaves a checkpoint's model as it is.
 SMOOTH_FLAG = "calib_smooth"
+# Before the name of a stochastic simulator's likelihood. Such a record is no part of a checkpoint's model either.
+TERM_RECORD = "calib_record_of_"
 _WORDS_PER_ROW = 256
 
 
-def attach_record(record: Record, *, version: int, simulator: AnySimulator | None = None) -> None:
+def attach_record(
+    record: Record, *, version: int, name: str = _RECORD, simulator: AnySimulator | None = None
+) -> None:
     """Store a record in the enclosing model's data, which every sampler copies into its result.
 
     PyMC keeps only numbers there, and turns integers into 32-bit ones. So the bytes, after their count, are
@@ -48,10 +52,10 @@ def attach_record(record: Record, *, version: int, simulator: AnySimulator | Non
     data = len(packed).to_bytes(8, "little") + packed
     padding = bytes(-len(data) % (4 * _WORDS_PER_ROW))
     words = np.frombuffer(data + padding, "<i4").reshape(-1, _WORDS_PER_ROW)
-    pm.Data(_RECORD, words).tag.simulator = simulator
+    pm.Data(name, words).tag.simulator = simulator
 
 
-def _detach_record(words: np.ndarray) -> Record:
+def detach_record(words: np.ndarray) -> Record:
     data = words.astype("<i4").tobytes()
     record = unpack(data[8 : 8 + int.from_bytes(data[:8], "little")])
     check_stamp(record, "result", "This result")
@@ -271,7 +275,7 @@ def _stored_fit(result: Any, name: str | None) -> Fit:
             "or open a saved result with xarray.open_datatree(path)."
         )
     key = _stored_key(result, name)
-    record = _detach_record(words := result["constant_data"][key].to_numpy())
+    record = detach_record(words := result["constant_data"][key].to_numpy())
     if "posterior" not in result.children or not result["posterior"].sizes.get("draw"):
         raise ValueError("This result has no posterior draws. Sample the model first.")
     posterior = result["posterior"].to_dataset()

@@ -65,7 +65,7 @@ def variance_split(result: CalibrationCheck, *, figure: FigureBase | None = None
     bands = _stack(overall, result.variance_share.to_numpy()[:, None])
     _stack(ax, variance / variance.sum(axis=0))
     overall.set(xticks=[], xlabel="all", ylabel="mean share of the variance")
-    experiment = result.observations["experiment"].to_numpy()
+    experiment = np.asarray(result.observations.get("experiment", []))
     if len(ends := np.flatnonzero(experiment[1:] != experiment[:-1])) < _MOST_DIVIDERS:
         ax.vlines(ends + 0.5, 0, 1, color="white")
     _observations(result.observations).apply(ax)

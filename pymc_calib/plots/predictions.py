@@ -11,7 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from pymc_calib.analysis.check.held_out import HeldOut, aligned_with
+from pymc_calib.analysis.kinds import kind_of
 from pymc_calib.analysis.prediction import predict
+from pymc_calib.analysis.stochastic import term_of
 from pymc_calib.data.aliases import Table
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import warn
@@ -23,6 +25,7 @@ from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, dot, legend
 from pymc_calib.plots.panels import MOST_PANELS, Panel, Series, one_each, panels_of
 from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import calibration_of, output_sizes
+from pymc_calib.plots.stochastic import statistics
 from pymc_calib.simulators.batches import AnySimulator
 
 _DRAWS = (100, 500)
@@ -54,7 +57,8 @@ def prediction(
     Parameters
     ----------
     idata
-        The result of a calibration model. Up to 500 of its draws are used.
+        The result of a calibration model. Up to 500 of its draws are used. For a stochastic simulator's likelihood,
+        the observed statistics are drawn among the predicted, and a last panel shows its own diagnostic.
     observations
         Measurements that the fit has not seen. They are drawn hollow, with bars of the error that the fit expects,
         and the legend gives the share that its intervals for a measurement cover.
@@ -96,9 +100,12 @@ def prediction(
     >>> pmc.plots.prediction(idata).shape
     (1, 2)
     """
-    fit = calibration_of(idata, name, "prediction", simulator)
     if not isinstance(probability, float | np.floating) or not 0 < probability < 1:
         raise ValueError(f"probability is {probability!r}, but must lie between 0 and 1, such as 0.9.")
+    if kind_of(idata, name) == "stochastic":
+        term = term_of(idata, name, thin=True, observations=observations, controls=controls)
+        return statistics(term, simulator, series, probability, np.random.default_rng(random_seed), figure)
+    fit = calibration_of(idata, name, "prediction", simulator)
     inputs, space, measured = (
         fit.forward.inputs,
         fit.forward.outputs,

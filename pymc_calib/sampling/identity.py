@@ -9,7 +9,7 @@ from pymc.step_methods.compound import BlockedStep
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import applys_between
 
-from pymc_calib.models.fit import SMOOTH_FLAG
+from pymc_calib.models.fit import SMOOTH_FLAG, TERM_RECORD
 from pymc_calib.sampling.fingerprints import GraphHasher, fingerprint, stored_name
 from pymc_calib.storage.records import Record
 
@@ -68,7 +68,7 @@ def _model_parts(model: pm.Model) -> dict[str, str]:
         parts[f"the observed data {rv.name!r}"] = hasher.definition(model.rvs_to_values[rv])
         parts[f"the likelihood of {rv.name!r}"] = hasher.definition(rv, *_own_density(model, rv))
     for kind, variables in [
-        ("data", [own for own in model.data_vars if not str(own.name).endswith(SMOOTH_FLAG)]),
+        ("data", [own for own in model.data_vars if _is_part_of_the_model(str(own.name))]),
         ("Potential", model.potentials),
         ("Deterministic", model.deterministics),
     ]:
@@ -76,6 +76,10 @@ def _model_parts(model: pm.Model) -> dict[str, str]:
     for dim, labels in model.coords.items():
         parts[f"the coordinates of {dim!r}"] = fingerprint([str(label) for label in labels or ()])
     return parts
+
+
+def _is_part_of_the_model(data: str) -> bool:
+    return not (data.endswith(SMOOTH_FLAG) or TERM_RECORD in data)
 
 
 def _untransformed(model: pm.Model, rv: Variable) -> list[Variable]:

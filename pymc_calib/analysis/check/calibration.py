@@ -13,6 +13,7 @@ from pymc_calib.analysis.check.parameters import check_parameters
 from pymc_calib.analysis.check.reach import check_grid, check_reach
 from pymc_calib.analysis.check.report import CalibrationCheck, Finding
 from pymc_calib.analysis.check.runs import check_runs
+from pymc_calib.analysis.check.stochastic import check_stochastic
 from pymc_calib.analysis.kinds import kind_of
 from pymc_calib.analysis.latents import residuals_by_chunk
 from pymc_calib.analysis.pointwise import observation_coords, read_calibration
@@ -43,13 +44,15 @@ def check(
     Parameters
     ----------
     idata
-        The result of a calibration model. Of any other PyMC model, only the convergence is checked.
+        The result of a calibration model. For a stochastic simulator's likelihood, the observed statistics are compared
+        with predicted ones, and ``likelihood`` holds its own diagnostics. Of any other model, only the convergence is
+        checked.
     observations
         Measurements that the fit has not seen. Their coverage, errors and log score go in ``held_out``.
     simulator
         As in :func:`predict`. Only new ``observations`` take calls.
     name
-        Which ensemble, if the model had several. Convergence is judged for the whole model.
+        Which ensemble or likelihood, if the model had several. Convergence is judged for the whole model.
 
     Returns
     -------
@@ -80,7 +83,9 @@ def check(
     >>> bool(report.observations["reachable"].all())
     True
     """
-    if kind_of(idata, name) == "model":
+    if (kind := kind_of(idata, name)) == "stochastic":
+        return check_stochastic(idata, observations, simulator, name)
+    if kind == "model":
         if observations is not None or simulator is not None:
             raise ValueError(
                 "Only a calibration_model takes observations= or simulator=. For a model of your own, use "

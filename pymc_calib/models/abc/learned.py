@@ -10,11 +10,13 @@ import pytensor.tensor as pt
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_calib.learning.density import LearnedCurve, LearnedDensity
-from pymc_calib.models.abc.likelihoods import Theta, flattened
+from pymc_calib.models.abc.likelihoods import Theta, flattened, parts_of
+from pymc_calib.models.abc.record import attach_term, input_sources
 from pymc_calib.models.abc.term import Summary, draw_seeds, summarise
 from pymc_calib.models.likelihood import ValueAndJacobianOp, digest
 from pymc_calib.simulators.pymc_private import printed_as, register_logp
 from pymc_calib.simulators.simulator import Simulator
+from pymc_calib.storage.records import Record
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +118,19 @@ def learned_term(
     dims: str | Sequence[str] | None = None,
     population: dict[str, np.ndarray] | None = None,
     log_posterior: np.ndarray | None = None,
+    known: Record | None = None,
 ) -> pt.TensorVariable:
-    """Add ``data`` to the enclosing model, as an observed variable whose statistics have a learnt density."""
+    """Add ``data`` to the enclosing model, as an observed variable whose statistics have a learnt density.
+
+    ``known`` goes into its record, in place of what would be read from the arguments.
+    """
     term = LearnedTerm(name, density, data.shape, summary, simulator, population or {}, log_posterior)
-    _, rv = LearnedData(term)(flattened(theta), rng=pt.random.shared_rng(seed=None), return_next_rng=True)
-    return pm.modelcontext(None).register_rv(rv, name, observed=data, dims=dims)
+    inputs = flattened(theta)
+    _, rv = LearnedData(term)(inputs, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
+    rv = pm.modelcontext(None).register_rv(rv, name, observed=data, dims=dims)
+    own = {"density": density.to_record(), "inputs": input_sources(name, parts_of(theta), inputs)}
+    attach_term(name, "learned", data, summary, dims, own | (known or {}))
+    return rv
 
 
 def learned_terms(model: pm.Model) -> list[pt.TensorVariable]:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from pymc_calib.data.options import checked_count
 from pymc_calib.data.pairing import along_dims, in_rows, labels_of
-from pymc_calib.models.abc.estimators import COVARIANCES, DENSITIES, KERNELS
+from pymc_calib.models.abc.estimators import COVARIANCES, DENSITIES, KERNELS, Synthetic
+from pymc_calib.models.abc.record import attach_term
 from pymc_calib.models.abc.term import ABCTerm, SimulatedData, Summary, summarise
 from pymc_calib.models.graphs import refuse_foreign
 from pymc_calib.simulators.simulator import Simulator
@@ -35,7 +36,8 @@ def SyntheticLikelihood(
     """Add a likelihood that fits a density to the statistics of a few simulations.
 
     The default is ``N(y | mean, covariance + diag(epsilon**2))``, with the moments of ``n_simulations``
-    runs (Wood, 2010). Sample the model with :class:`HamiltonianABC` or :class:`ABCMetropolis`.
+    runs (Wood, 2010). Sample the model with :class:`HamiltonianABC` or :class:`ABCMetropolis`, which refuse
+    statistics far from normal, and separate modes. :func:`LearnedLikelihood` takes both, from far fewer calls.
 
     Parameters
     ----------
@@ -262,4 +264,10 @@ def _observe(
     term: ABCTerm, theta: Theta, data: np.ndarray, dims: str | Sequence[str] | None
 ) -> pt.TensorVariable:
     _, rv = SimulatedData(term)(flattened(theta), rng=pt.random.shared_rng(seed=None), return_next_rng=True)
-    return pm.modelcontext(None).register_rv(rv, term.name, observed=data, dims=dims)
+    rv = pm.modelcontext(None).register_rv(rv, term.name, observed=data, dims=dims)
+    kind, tolerance = (
+        "synthetic" if isinstance(term.estimator, Synthetic) else "kernel",
+        term.estimator.tolerance_variance,
+    )
+    attach_term(term.name, kind, data, term.summary, dims, {"tolerance_sd": np.sqrt(tolerance)})
+    return rv
