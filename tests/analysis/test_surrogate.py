@@ -27,7 +27,7 @@ def test_five_thousand_calls_give_the_posterior_of_smooth():
     idata = pmc.sample(model, draws=600, tune=200, chains=1, random_seed=0, progressbar=False)
     theta, (mean, sd) = idata.posterior["theta"], problem.moments()
     assert problem.simulator.calls == 5000
-    assert "tree_depth" in idata.sample_stats
+    assert pmc.check(idata).likelihood["reach"] > 0.1
     np.testing.assert_allclose((theta.mean(("chain", "draw")) - mean) / sd, 0, atol=0.25)
     np.testing.assert_allclose(theta.std(("chain", "draw")), sd, rtol=0.2)
 
@@ -39,8 +39,13 @@ def runs():
     return theta, (np.hstack([theta, theta**2]) + 0.2 * np.exp(theta) * noise) * [1e-5, 1e5]
 
 
-def test_it_learns_means_noise_and_correlation_in_any_units(runs):
-    surrogate, at = pmc.Surrogate(*runs), np.array([[-0.5], [0.5]])
+@pytest.fixture(scope="module")
+def surrogate(runs):
+    return pmc.Surrogate(*runs)
+
+
+def test_it_learns_means_noise_and_correlation_in_any_units(surrogate):
+    at = np.array([[-0.5], [0.5]])
     predicted = surrogate.predict(at) / np.array([1e-5, 1e5])
     assert np.all(np.abs(predicted["mean"] - np.hstack([at, at**2])) < 4.5 * predicted["sd"])
     assert predicted["sd"].max() < 0.05
@@ -49,36 +54,103 @@ def test_it_learns_means_noise_and_correlation_in_any_units(runs):
     assert surrogate.correlation[0, 1] == pytest.approx(0.8, abs=0.04)
 
 
-def test_the_likelihood_carries_the_emulators_uncertainty_and_stops_at_the_bounds(runs):
-    surrogate, observed, epsilon = pmc.Surrogate(*runs), np.array([3e-6, 2e4]), np.array([1e-6, 0])
-    with pm.Model() as model:
-        surrogate.likelihood("y", 2 * pm.Normal("theta"), observed=observed, epsilon=epsilon)
-    at = surrogate.predict([[0.4]]).isel(point=0) / np.array([1e-5, 1e5])
-    noise, extra = at["noise_sd"].values, at["sd"].values ** 2 + [0.01, 0]
-    normal = stats.multivariate_normal(
-        at["mean"], surrogate.correlation * np.outer(noise, noise) + np.diag(extra)
+@pytest.mark.slow
+def test_its_moments_are_offered_as_emulators(surrogate):
+    at = np.array([[0.5]])
+    np.testing.assert_allclose(surrogate.mean.predict(at)["mean"] / [1e-5, 1e5], [[0.5, 0.25]], atol=0.05)
+    np.testing.assert_allclose(
+        np.exp(surrogate.log_variance.predict(at)["mean"] / 2) / [1e-5, 1e5], 0.33, rtol=0.12
     )
+
+
+@pytest.mark.slow
+def test_every_statistic_of_a_long_output_is_predicted():
+    rng, theta, shape = np.random.default_rng(0), np.linspace(0, 1, 600)[:, None], np.linspace(1, 2, 30)
+    predicted = pmc.Surrogate(theta, rng.normal(theta * shape, 0.1)).predict([[0.5]])
+    np.testing.assert_allclose(predicted["mean"][0], 0.5 * shape, atol=0.04)
+
+
+def curve_of(model, grid):
     density = density_of(model)
-    assert density({"theta": 0.2}) == pytest.approx(normal.logpdf([0.3, 0.2]), abs=1e-4)
-    assert density({"theta": 0.51}) == -np.inf
+    return np.array([density({"theta": value}) for value in grid])
 
 
-def test_failures_weigh_the_likelihood(runs):
-    theta, outputs = runs
-    failed = np.random.default_rng(1).random(theta.shape) > special.expit(2 * theta)
-    with pytest.warns(UserWarning, match=f"{failed.sum()} of 2000 runs failed"):
-        surrogate = pmc.Surrogate(theta, np.where(failed, np.nan, outputs), summary=lambda x: x[0])
+def moments_of(log_density, grid):
+    weights = special.softmax(log_density)
+    return (mean := weights @ grid), np.sqrt(weights @ (grid - mean) ** 2)
+
+
+@pytest.mark.slow
+def test_the_likelihood_adds_the_tolerance_and_stops_at_the_bounds(surrogate):
     with pm.Model() as model:
-        surrogate.likelihood("y", pm.Normal("theta"), observed=[0, 123])
-    model = pm.model.transform.remove_value_transforms(model)
-    log_success = model.compile_fn(model.potentiallogp, inputs=model.value_vars, mode="FAST_COMPILE")
-    for value in (-0.5, 0.5):
-        assert np.exp(log_success({"theta": value})) == pytest.approx(special.expit(2 * value), abs=0.08)
+        surrogate.likelihood("y", 2 * pm.Normal("theta"), observed=[3e-6, 2e4], epsilon=[2e-6, 0])
+    grid = np.linspace(-0.49, 0.49, 99)
+    true = [
+        stats.multivariate_normal.logpdf(
+            [0.3, 0.2], [x, x**2], 0.04 * np.exp(2 * x) * np.array([[1, 0.8], [0.8, 1]]) + np.diag([0.04, 0])
+        )
+        for x in 2 * grid
+    ]
+    (mean, sd), (true_mean, true_sd) = moments_of(curve_of(model, grid), grid), moments_of(true, grid)
+    assert mean == pytest.approx(true_mean, abs=0.25 * true_sd)
+    assert sd == pytest.approx(true_sd, rel=0.15)
+    assert curve_of(model, [0.55]) == -np.inf
 
 
-def test_bad_input(runs):
+@pytest.mark.slow
+def test_ten_log_normal_values_give_their_posterior():
+    rng, theta = np.random.default_rng(0), np.repeat(np.linspace(-2, 2, 100), 20)[:, None]
+    surrogate, grid = pmc.Surrogate(theta, rng.lognormal(theta, 1, (2000, 10))), np.linspace(-1.9, 1.9, 77)
+    for data in rng.lognormal(0, 1, (3, 10)):
+        with pm.Model() as model:
+            surrogate.likelihood("y", pm.Uniform("theta", -2, 2), observed=data)
+        mean, sd = moments_of(curve_of(model, grid), grid)
+        assert mean == pytest.approx(np.log(data).mean(), abs=0.5 * 0.1**0.5)
+        assert sd == pytest.approx(0.1**0.5, rel=0.2)
+
+
+@pytest.mark.slow
+def test_runs_that_fail_when_they_are_large_do_not_bias_the_posterior():
+    rng, theta = np.random.default_rng(0), np.repeat(np.linspace(-2, 2, 100), 30)[:, None]
+    outputs = rng.normal(theta, 0.5)
+    with pytest.warns(UserWarning, match=f"{(outputs > 0.8).sum()} of 3000 runs failed"):
+        surrogate = pmc.Surrogate(theta, np.where(outputs > 0.8, np.nan, outputs))
+    with pm.Model() as model:
+        surrogate.likelihood("y", pm.Uniform("theta", -2, 2), observed=[0.4])
+    grid = np.linspace(-1.9, 1.9, 77)
+    np.testing.assert_allclose(moments_of(curve_of(model, grid), grid), [0.4, 0.5], atol=0.1)
+
+
+def test_data_or_a_prior_beyond_the_runs_are_refused_and_leave_the_model_as_it_was(surrogate):
+    with pm.Model() as model:
+        with pytest.raises(ValueError, match="unlike anything simulated"):
+            surrogate.likelihood("y", pm.Normal("theta"), observed=[1, 1])
+        with pytest.raises(ValueError, match="almost wholly outside"):
+            surrogate.likelihood("y", pm.Normal("far", 1.3, 0.05), observed=[0, 0])
+    assert list(model.named_vars) == ["theta", "far"]
+
+
+@pytest.mark.slow
+def test_a_design_that_is_too_coarse_for_the_simulator_is_refused_or_right():
+    rng, theta = np.random.default_rng(0), np.repeat(np.linspace(0, 1, 25), 40)[:, None]
+    surrogate, grid = (
+        pmc.Surrogate(theta, np.sin(90 * theta**2) + rng.normal(0, 0.05, theta.shape)),
+        np.linspace(0, 1, 401),
+    )
+    with pm.Model() as model:
+        try:
+            surrogate.likelihood("y", pm.Uniform("theta"), observed=[0.5])
+        except ValueError as refusal:
+            assert "More points" in str(refusal)
+            return
+    learnt = special.softmax(curve_of(model, grid))
+    true = special.softmax(-(((np.sin(90 * grid**2) - 0.5) / 0.05) ** 2) / 2)
+    assert true[learnt < np.quantile(learnt, 0.5) / 10].sum() < 0.1
+
+
+def test_bad_input(runs, surrogate):
     theta, outputs = runs
-    with pytest.raises(ValueError, match="repeat each row"):
+    with pytest.raises(ValueError, match="at least 50"):
         pmc.Surrogate(theta[::50], outputs[::50])
     with pytest.raises(ValueError, match="2000 rows"):
         pmc.Surrogate(theta, outputs[1:])
@@ -87,7 +159,7 @@ def test_bad_input(runs):
     with pytest.raises(TypeError, match="stochastic=True"):
         pmc.Surrogate.from_simulator(pmc.Simulator(np.sin, shape=1), theta)
     with pm.Model(), pytest.raises(ValueError, match="one value for each"):
-        pmc.Surrogate(*runs).likelihood("y", pm.Normal("theta", shape=2), observed=[0, 0])
+        surrogate.likelihood("y", pm.Normal("theta", shape=2), observed=[0, 0])
 
 
 def test_a_statistic_without_noise_is_emulated_too(runs):
