@@ -16,6 +16,7 @@ from scipy.stats import qmc
 import pymc_calib as pmc
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.regions import runs_region
+from pymc_calib.models.fit import read_fit
 from pymc_calib.models.screens import screened
 from tests.benchmarks.measuring import calibrate, timed
 
@@ -32,10 +33,12 @@ def posteriors(make, seeds):
         case = make(seed)
         observations = pmc.Observations(case.observations, index=case.observed_index, sd=case.sd)
         idata, _ = calibrate(ensemble_of(case), observations, sampling=SHORT)
+        terms = [term for term in ("process", "growth") if getattr(read_fit(idata).calibration.form, term)]
         draws = np.array([idata.posterior[name].values.ravel() for name in case.bounds])
         off, width = np.abs(draws.mean(axis=1) - case.truth) / draws.std(axis=1), draws.std(axis=1) / case.std
         print(
             f"{seed}: the truth is {off.max():.1f} sds off; {width.max():.2f} times the exact width",
+            *terms,
             flush=True,
         )
 
@@ -97,6 +100,7 @@ def closure(folder, count):
         table = table[table["time"].between(*np.quantile(runs.index.coordinates, [0, 1]))]
         observations = pmc.Observations(table["velocity"].to_numpy(), index=table["time"].to_numpy(), sd=3.0)
     idata, fitting = calibrate(runs, observations, sampling={"draws": 100, "tune": 20, "chains": 1})
+    print(read_fit(idata).calibration.form)
     if folder.name == "copper":
         draws = idata.posterior
         pairs = ("yinf", "y0"), ("y0", "s0"), ("s0", "y1"), ("yinf", "sinf"), ("sinf", "s0")

@@ -82,6 +82,10 @@ def model_of(emulator, case):
     return pmc.calibration_model(emulator, observations)
 
 
+def least_effective(result, names):
+    return az.ess(result, var_names=list(names)).to_dataset().to_dataarray().min().item()
+
+
 def covered(draws, values):
     lower, upper = np.quantile(draws, [0.05, 0.95], axis=0)
     return (lower <= values) & (values <= upper)
@@ -120,7 +124,7 @@ def forecasts(cases):
         model = model_of(emulated(case), case)
         result = sample_quietly(model, draws=150, tune=50, chains=1)
         theta = np.column_stack([result["posterior"][name][0] for name in case.bounds])
-        effective = az.ess(result, var_names=list(case.bounds)).to_dataset().to_dataarray().min().item()
+        effective = least_effective(result, case.bounds)
         (days, later), form = case.extra["later"], likelihood_of(model).observed.form
         drawn = pmc.predict(result, index=days, random_seed=0)["observation"].values[0, :, 0]
         exact, whole = case.simulator(case.truth[None], days)[0], len(days) // 30 * 30
@@ -152,10 +156,11 @@ def long(problems):
         ensemble = pmc.Ensemble(design, design.to_numpy() @ shapes, index=days)
         model = pmc.calibration_model(ensemble, pmc.Observations(measured, index=days))
         built = time.process_time()
-        pmc.sample(model, draws=50, tune=50, chains=1, random_seed=0, progressbar=False)
+        result = sample_quietly(model, draws=200 if count > 100 else 5, tune=50, chains=1)
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         times = f"built in {built - start:.1f} s, sampled in {time.process_time() - built:.1f} s"
-        print(f"{count:,}: {times}, {memory:.2f} GB", likelihood_of(model).observed.form, flush=True)
+        effective, form = least_effective(result, "ab"), likelihood_of(model).observed.form
+        print(f"{count:,}: {times}, {effective:.0f} effective, {memory:.2f} GB", form, flush=True)
 
 
 if __name__ == "__main__":
