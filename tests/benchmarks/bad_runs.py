@@ -32,7 +32,7 @@ def posteriors(make, seeds):
     for seed in range(seeds):
         case = make(seed)
         observations = pmc.Observations(case.observations, index=case.observed_index, sd=case.sd)
-        idata, _ = calibrate(ensemble_of(case), observations, sampling=SHORT)
+        idata, _ = calibrate(ensemble_of(case), observations, sampling=SHORT, kernel="auto")
         terms = [term for term in ("process", "growth") if getattr(read_fit(idata).calibration.form, term)]
         draws = np.array([idata.posterior[name].values.ravel() for name in case.bounds])
         off, width = np.abs(draws.mean(axis=1) - case.truth) / draws.std(axis=1), draws.std(axis=1) / case.std
@@ -99,7 +99,9 @@ def closure(folder, count):
         runs = runs.take(np.random.default_rng(0).permutation(runs.n_runs)[:300])
         table = table[table["time"].between(*np.quantile(runs.index.coordinates, [0, 1]))]
         observations = pmc.Observations(table["velocity"].to_numpy(), index=table["time"].to_numpy(), sd=3.0)
-    idata, fitting = calibrate(runs, observations, sampling={"draws": 100, "tune": 20, "chains": 1})
+    idata, fitting = calibrate(
+        runs, observations, sampling={"draws": 100, "tune": 20, "chains": 1}, kernel="auto"
+    )
     print(read_fit(idata).calibration.form)
     if folder.name == "copper":
         draws = idata.posterior
