@@ -1,5 +1,6 @@
 """Runs that cannot be what the simulator gives at their inputs."""
 
+from collections.abc import Callable
 from itertools import combinations, product
 
 import numpy as np
@@ -86,11 +87,14 @@ def complete_outputs(runs: Ensemble) -> np.ndarray:
     return runs.standardised[:, ~np.isnan(runs.outputs).any(axis=0)]
 
 
-def odd_runs(runs: Ensemble, points: np.ndarray, first: LeftOut) -> tuple[dict[int, str], list[int]]:
+def odd_runs(
+    runs: Ensemble, points: np.ndarray, first: LeftOut, is_needed: Callable[[int], bool]
+) -> tuple[dict[int, str], list[int]]:
     """Return the reason for each run that the others plainly contradict; and apart, those that may yet be sound.
 
     A sound run can be as odd, alone in a regime or in a steep corner. But then it lies beyond the others, or beside
-    another like it, or is ordinary on a logarithmic scale. ``first`` is the rough process of all the runs.
+    another like it, or is ordinary on a logarithmic scale. A lone one beyond the others is kept only if it
+    ``is_needed``, since it blurs the emulator everywhere. ``first`` is the rough process of all the runs.
     """
     outputs, fit, ignored, odd = complete_outputs(runs), first, list[int](), dict[int, float]()
     noise = (
@@ -121,14 +125,21 @@ def odd_runs(runs: Ensemble, points: np.ndarray, first: LeftOut) -> tuple[dict[i
         _are_neighbours(runs, np.array(suspects, dtype=int)),
         np.delete(runs.unit_design, dropped, axis=0),
     )
-    doubtful = [
-        at for at, paired in zip(suspects, is_paired, strict=True) if paired or _is_outermost(runs, at, sound)
-    ]
-    return reasons | {
-        at: f"It differs from what the runs around it imply, by {odd[at]:.0f} times more than any other does."
-        for at in suspects
-        if at not in doubtful
-    }, [at for at in doubtful if odd[at] > _WORTH_A_WORD]
+    doubtful = []
+    for at, paired in zip(suspects, is_paired, strict=True):
+        reason = (
+            f"It differs from what the runs around it imply, by {odd[at]:.0f} times more than any other does."
+        )
+        own = runs.unit_design[at]
+        # A pole or a logarithm at the end of an input's range makes the last run along it odd.
+        is_steep = odd[at] <= _WORTH_A_WORD and ((own > sound).all(axis=0) | (own < sound).all(axis=0)).any()
+        if not (paired or _is_outermost(runs, at, sound)):
+            reasons[at] = reason
+        elif not (paired or is_steep or is_needed(at)):
+            reasons[at] = f"{reason} It may be alone in a regime, but the observations lie far from it."
+        elif odd[at] > _WORTH_A_WORD:
+            doubtful.append(at)
+    return reasons, doubtful
 
 
 def is_odd(runs: Ensemble, points: np.ndarray, at: int) -> bool:

@@ -219,7 +219,9 @@ def calibration_model(
         raise ValueError(f"{listed(named)} is for a simulator. Runs have their own: give it to Ensemble.")
     saved = None if isinstance(ensemble, Ensemble) else _saved_fit(ensemble, name)
     runs = (
-        _screened(ensemble, priors, hyperparameters, neighbours) if saved is None else saved.forward.all_runs
+        _screened(ensemble, priors, hyperparameters, neighbours, observations)
+        if saved is None
+        else saved.forward.all_runs
     )
     finest = runs._levels()[-1]
     inputs, outputs = finest.inputs, finest.output_space
@@ -273,10 +275,14 @@ def _named(**options: Any) -> list[str]:
 
 
 def _screened(
-    ensemble: object, priors: Priors, hyperparameters: Treatment, neighbours: Neighbours
+    ensemble: object,
+    priors: Priors,
+    hyperparameters: Treatment,
+    neighbours: Neighbours,
+    observations: Observations | None = None,
 ) -> Ensemble:
     is_exact = neighbours is None or hyperparameters == "sampled"
-    return screened(ensemble, is_published=priors.is_published, is_exact=is_exact)
+    return screened(ensemble, observations, is_published=priors.is_published, is_exact=is_exact)
 
 
 def _train(

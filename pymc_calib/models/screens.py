@@ -1,13 +1,15 @@
 """What is checked of the runs before anything is fitted: that they are paired, sound, and whole where it matters."""
 
-from functools import reduce
+import warnings
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
 
-from pymc_calib.data.alignment import AlignedObservations
+from pymc_calib.data.alignment import AlignedObservations, align
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import counted, shown, warn
+from pymc_calib.data.observations import Observations
 from pymc_calib.forward.corruption import absurd_runs, complete_outputs, is_odd, odd_runs
 from pymc_calib.forward.cross_validation import cross_validate
 from pymc_calib.forward.gp_recipe import check_memory
@@ -25,16 +27,21 @@ SET_ASIDE = "Set aside."
 _UNEXPLAINED, _VISIBLE = 10.0, 3.0
 # The posterior lies among this share of the runs that fit best, and no fewer than three.
 _NEAR_SHARE, _FEWEST_NEAR = 0.1, 3
+# A run is far from the observations if it misses them by this many times what the best run does.
+_FAR = 2.0
 # A shift of the runs' means by this many of the observations' errors moves a parameter by as many of its sds.
 _SHIFT_THAT_MATTERS = 0.5
 # Failures that have nothing to do with the inputs are put down to chance, unless they take this share.
 _MOST_BY_CHANCE, _RISK = 1 / 3, 0.01
 
 
-def screened(runs: object, *, is_published: bool, is_exact: bool = False) -> Ensemble:
+def screened(
+    runs: object, observations: Observations | None = None, *, is_published: bool, is_exact: bool = False
+) -> Ensemble:
     """Return the runs to fit. Corrupt ones are named, and move to the ``failures``, except in the published model.
 
-    If the emulator ``is_exact``, too many runs are refused first, as screening them takes a while.
+    An odd run that may be sound goes too, if there are ``observations`` and they lie far from it. If the emulator
+    ``is_exact``, too many runs are refused first, as screening them takes a while.
     """
     if not isinstance(runs, Ensemble):
         raise TypeError(f"Expected an Ensemble, not a {type(runs).__name__}. Wrap the runs in Ensemble(...).")
@@ -43,6 +50,8 @@ def screened(runs: object, *, is_published: bool, is_exact: bool = False) -> Ens
         return reduce(
             Ensemble.join, (screened(own, is_published=is_published, is_exact=is_exact) for own in levels)
         )
+    if is_published:
+        observations = None
     if is_exact:
         check_memory(runs, 1, None)
     sound, doubtful, features = runs, list[int](), features_of(runs.inputs, runs.inputs.names)
@@ -54,7 +63,7 @@ def screened(runs: object, *, is_published: bool, is_exact: bool = False) -> Ens
                 break
             points = features(sound.unit_design)
             first = left_out(points, complete_outputs(sound))
-            reasons, doubtful = odd_runs(sound, points, first)
+            reasons, doubtful = odd_runs(sound, points, first, partial(_is_needed, sound, observations))
             if not reasons:
                 if not count and not doubtful:
                     refuse_wrong_pairing(sound, points, first)
@@ -77,6 +86,31 @@ def screened(runs: object, *, is_published: bool, is_exact: bool = False) -> Ens
         )
         warn("\n".join([summary, *lines]))
     return runs._as_published() if is_published else sound
+
+
+def _is_needed(runs: Ensemble, observations: Observations | None, at: int) -> bool:
+    """Whether the posterior may reach a run, or the way to it from its neighbours, along which the outputs blend."""
+    if observations is None:
+        return True
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        aligned = align(observations, runs.inputs, runs.output_space)
+    if aligned.control_names:  # A prediction may go to the run's controls, wherever the observations lie.
+        return True
+    distances = np.linalg.norm(runs.unit_design - runs.unit_design[at], axis=1)
+    residuals = _residuals(runs, aligned)[np.argsort(distances)[: 1 + _FEWEST_NEAR]]
+    least = 0.0 if aligned.sd is None and aligned.cov is None else _VISIBLE**2
+    for experiment, misfits in enumerate(np.sort(_misfits(runs, aligned), axis=0).T):
+        own = np.nan_to_num(residuals[:, aligned.experiment == experiment])
+        starts, ways = own[1:], own[0] - own[1:]
+        shares = (-np.vecdot(starts, ways) / (np.vecdot(ways, ways) + 1e-300)).clip(0, 1)
+        closest = np.mean((starts + shares[:, None] * ways) ** 2, axis=1).min()
+        if closest <= max(misfits[_n_near(runs) - 1], _FAR**2 * misfits[0], least):
+            return True
+    return False
+
+
+def _n_near(runs: Ensemble) -> int:
+    return max(_FEWEST_NEAR, int(_NEAR_SHARE * runs.n_runs))
 
 
 def _without(runs: Ensemble, reasons: dict[int, str]) -> Ensemble:
@@ -143,14 +177,19 @@ def _at_entries(values: np.ndarray, aligned: AlignedObservations) -> np.ndarray:
     return (aligned.interpolation @ values.T).T / aligned.space.scale
 
 
-def _misfits(runs: Ensemble, aligned: AlignedObservations) -> np.ndarray:
-    """Return the mean squared distance (runs, experiments) of each run's outputs from each experiment's."""
+def _residuals(runs: Ensemble, aligned: AlignedObservations) -> np.ndarray:
+    """Return each run's outputs less the observations (runs, entries), in their errors."""
     seen = (
         _at_entries(runs.output_space.modelled(runs.outputs), aligned)
         - aligned.space.center / aligned.space.scale
     )
+    return (seen - aligned.standardised) / _errors(aligned, 1.0)
+
+
+def _misfits(runs: Ensemble, aligned: AlignedObservations) -> np.ndarray:
+    """Return the mean squared distance (runs, experiments) of each run's outputs from each experiment's."""
     with np.errstate(over="ignore"):
-        squares = ((seen - aligned.standardised) / _errors(aligned, 1.0)) ** 2
+        squares = _residuals(runs, aligned) ** 2
     table = pd.DataFrame(squares.T).groupby(aligned.experiment).mean()
     return table.fillna(np.inf).to_numpy().T
 
@@ -186,7 +225,7 @@ def refuse_survivors(runs: Ensemble, aligned: AlignedObservations) -> None:
     is_patterned = chi2.sf(spread * freedom / max(len(tries) - 1, 1), freedom) < _RISK
     error = _at_entries(runs.standardised_sd * runs.scale, aligned)
     for experiment, misfits in enumerate(_misfits(runs, aligned).T):
-        near = np.argsort(misfits)[: max(_FEWEST_NEAR, int(_NEAR_SHARE * runs.n_runs))]
+        near = np.argsort(misfits)[: _n_near(runs)]
         share, entries = min(shares[own[near]].mean(), 0.999), aligned.experiment == experiment
         scatter = error[near] * np.sqrt(tries[own[near], None] * (1 - share))
         relative = (scatter / (np.hypot(_errors(aligned, 0.0), error[near]) + 1e-300))[:, entries]

@@ -1,12 +1,14 @@
 """Bad runs, the runs' region and closure tests: ``python -m tests.benchmarks.bad_runs FOLDER PART [COUNT]``.
 
-FOLDER holds ``problems`` and ``data``. PART is crash, corrupt_far or corrupt_near, with COUNT seeds; sound, which
-screens every other problem and data set; designs, for false edges; or jetscape or copper, with COUNT closures.
+FOLDER holds ``problems`` and ``data``. PART is crash, corrupt_far, corrupt_near or corrupt_edge, with COUNT seeds;
+sound, which screens every other problem and data set; designs, for false edges; or jetscape or copper, with COUNT
+closures.
 """
 
 import importlib
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,17 +30,28 @@ def ensemble_of(case):
     return pmc.Ensemble(case.design, case.outputs, bounds=case.bounds, index=case.index, keep_incomplete=True)
 
 
+def observations_of(case):
+    return pmc.Observations(case.observations, index=case.observed_index, sd=case.sd)
+
+
+def corrupt_edge(hard, seed):
+    """The run farthest from the truth is ten times too large."""
+    case = hard.smooth(seed)
+    case.outputs[hard.by_distance(case)[-1]] *= 10
+    return case
+
+
 def posteriors(make, seeds):
     for seed in range(seeds):
         case = make(seed)
-        observations = pmc.Observations(case.observations, index=case.observed_index, sd=case.sd)
-        idata, _ = calibrate(ensemble_of(case), observations, sampling=SHORT, kernel="auto")
+        idata, _ = calibrate(ensemble_of(case), observations_of(case), sampling=SHORT, kernel="auto")
         terms = [term for term in ("process", "growth") if getattr(read_fit(idata).calibration.form, term)]
         draws = np.array([idata.posterior[name].values.ravel() for name in case.bounds])
         off, width = np.abs(draws.mean(axis=1) - case.truth) / draws.std(axis=1), draws.std(axis=1) / case.std
         print(
             f"{seed}: the truth is {off.max():.1f} sds off; {width.max():.2f} times the exact width",
             *terms,
+            f"with {read_fit(idata).runs.n_runs} runs",
             flush=True,
         )
 
@@ -54,8 +67,8 @@ def real_runs(folder):
     return pmc.Ensemble(design, outputs, bounds=bounds, index=index)
 
 
-def findings(runs):
-    kept, seconds = timed(screened, runs, is_published=False)
+def findings(runs, observations=None):
+    kept, seconds = timed(screened, runs, observations, is_published=False)
     region, more = timed(runs_region, runs._tried_values, runs.inputs)
     return runs.n_runs - kept.n_runs, runs._failure_zone is not None, str(region), round(seconds + more, 2)
 
@@ -64,7 +77,11 @@ def sound(hard, data, seeds):
     print("runs set aside, a cluster of failures, the region, and seconds")
     for name in (name for name in hard.CASES if name not in BAD):
         aside, clustered, regions, seconds = zip(
-            *(findings(ensemble_of(hard.CASES[name](seed))) for seed in range(seeds)), strict=True
+            *(
+                findings(ensemble_of(own), observations_of(own))
+                for own in map(hard.CASES[name], range(seeds))
+            ),
+            strict=True,
         )
         print(name, sum(aside), any(clustered), repr("".join(regions)), max(seconds), flush=True)
     for name in ("ball_drop", "cosmology", "flyer_plate", "jetscape", "spot_welds", "copper"):
@@ -123,6 +140,8 @@ def main(folder, part, count="8"):
     hard, data = importlib.import_module("hard"), Path(folder) / "data"
     if part in BAD:
         return posteriors(hard.CASES[part], int(count))
+    if part == "corrupt_edge":
+        return posteriors(partial(corrupt_edge, hard), int(count))
     if part == "sound":
         return sound(hard, data, int(count))
     return designs(int(count)) if part == "designs" else closure(data / part, int(count))

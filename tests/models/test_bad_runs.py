@@ -1,6 +1,7 @@
 """Runs that are corrupt, paired wrongly or failed; and sound runs that only look so."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,27 @@ def test_observations_from_the_regime_of_a_lone_run_are_refused():
     assert emulator.ensemble.n_runs == 50
     with pytest.raises(ValueError, match=f"contradict row {row} .* best fits"):
         pmc.calibration_model(emulator, pmc.Observations(outputs[row], index=T, sd=0.02))
+
+
+@pytest.mark.filterwarnings("ignore:The other runs don't explain")
+@pytest.mark.parametrize(
+    ("truth", "share", "sd", "is_kept"),
+    [
+        ((0.3, 0.3), 0.0, 0.02, False),
+        ((0.3, 0.3), 0.0, None, False),
+        ((0.3, 0.3), 0.0, 1.0, True),
+        ((0.85, 0.85), 0.0, 0.02, True),
+        ((0.9, 0.9), 0.5, 0.02, True),
+    ],
+)
+def test_an_odd_run_in_a_corner_is_kept_only_if_the_posterior_may_reach_it(truth, share, sd, is_kept):
+    outputs, row = decay(points := hypercube()), points.sum(axis=1).argmax()
+    points[row] = np.sort(points, axis=0)[-3]
+    outputs[row] = decay(points[[row]]) + np.sin(3 * T)
+    measured = pmc.Observations(decay(np.array([truth]))[0] + share * np.sin(3 * T), index=T, sd=sd)
+    with nullcontext() if is_kept else pytest.warns(UserWarning, match=rf"Row {row} .* lie far from it"):
+        sound = screened(ensemble_of(points, outputs), measured, is_published=False)
+    assert sound.failures.index.tolist() == ([] if is_kept else [row])
 
 
 def test_several_scattered_runs_that_diverge_are_set_aside():
