@@ -18,6 +18,12 @@ from pymc_calib.storage.records import Record
 FEWEST_RUNS = 50  # That succeeded. With fewer, a member's held-out runs cannot tell when to stop.
 _RUNS_AT_ONCE = 256  # Keeps a pass in the processor's cache.
 _MOST_KEPT = 2000  # Of the held-out runs: enough for the tests, and small in a result.
+# Far from the focus a network's small densities are guesses, which a wide prior would multiply into false modes. So
+# the networks serve a box around all but a share of the focus, and beyond it the likelihood falls as a normal of this
+# width. Units are the focus's sds.
+_FENCED_SHARE, _FENCE_MARGIN, _FENCE_WIDTH = 0.003, 1.0, 0.3
+# In log density. A member that is so far above all the others is guessing, and would give the posterior a false tail.
+_LARGEST_LEAD = 1.5
 # The members, and their most steps on 10,000 runs.
 _ROUGH, _FULL = (2, 300), (4, 1200)
 
@@ -38,7 +44,7 @@ class LearnedDensity:
     What is modelled is the statistics in ``columns``, or else their ``summaries``. ``ranges`` holds the least and the
     greatest of each statistic, and ``reach`` those of the scaled inputs in focus. ``ranks`` tells where held-out runs
     in focus fell in their predicted distributions, by (run, modelled statistic); it is uniform if the density is right.
-    ``scores`` are their log densities, as :meth:`LearnedCurve.scores` gives them.
+    ``scores`` are theirs, as :meth:`LearnedCurve.scores` gives them. Beyond the ``fence`` the density is damped.
     """
 
     columns: np.ndarray | None
@@ -52,6 +58,7 @@ class LearnedDensity:
     n_failed: int
     ranges: np.ndarray
     reach: np.ndarray
+    fence: np.ndarray
     ranks: np.ndarray
     scores: np.ndarray
 
@@ -80,30 +87,45 @@ class LearnedDensity:
             )
         if focus is None or (focus & succeeded).sum() < FEWEST_RUNS:
             focus = np.ones(len(thetas), bool)
-        statistics, near = statistics[succeeded], focus[succeeded]
         input_scale = InputScale.fit(thetas, focus)
-        inputs = input_scale(thetas)
+        inputs, counts = input_scale(thetas), (len(thetas), int((~succeeded).sum()))
+        ranges, reach, none = _extent(statistics[succeeded]), _extent(inputs[focus]), np.empty(0)
+        fence = np.quantile(inputs[focus], [_FENCED_SHARE, 1 - _FENCED_SHARE], axis=0)
+        fence += [[-_FENCE_MARGIN], [_FENCE_MARGIN]]
+        is_used = (np.abs(inputs - inputs.clip(*fence)) < _FENCE_MARGIN).all(axis=1)
+        inputs, focus, statistics = inputs[is_used], focus[is_used], statistics[is_used & succeeded]
+        near = focus[succeeded := succeeded[is_used]]
         columns, summaries, modelled = _modelled(inputs[succeeded], statistics, near, shape)
         scales, trend, whitener = _linear_fit(inputs[succeeded][near], modelled, near)
-        ranges = np.array([statistics.min(axis=0), statistics.max(axis=0)])
-        reach, none = np.array([inputs[focus].min(axis=0), inputs[focus].max(axis=0)]), np.empty(0)
-        counts = len(thetas), int((~succeeded).sum())
         blank = cls(
-            columns, summaries, input_scale, scales, trend, whitener, [], *counts, ranges, reach, none, none
+            columns,
+            summaries,
+            input_scale,
+            scales,
+            trend,
+            whitener,
+            [],
+            *counts,
+            ranges,
+            reach,
+            fence,
+            none,
+            none,
         )
         # A failed run borrows another's values, which count for nothing.
         encoded = blank.encoded(modelled[np.maximum(succeeded.cumsum() - 1, 0)])
-        rows = Rows(*(own[0].astype(np.float32) for own in blank._rows(inputs, encoded)))
+        unfenced = replace(blank, fence=fence + np.array([[-np.inf], [np.inf]]))
+        rows = Rows(*(own[0].astype(np.float32) for own in unfenced._rows(inputs, encoded)))
         rows = rows._replace(succeeded=succeeded[None].astype(np.float32))
         n_members, effort = _ROUGH if rough else _FULL
-        groups = np.unique(thetas, axis=0, return_inverse=True)[1] if by_point else np.arange(len(thetas))
+        groups = np.unique(inputs, axis=0, return_inverse=True)[1] if by_point else np.arange(len(inputs))
         is_held = held_out(groups, focus & succeeded, n_members, rng)
         weights = train(blank._network, rows, focus, is_held, effort, rng)
         tested = Pass(blank._network, weights, rows_at(rows, tests_of(is_held, focus & succeeded)))
         ranks = tested.ranks(rng.random(tested.errors.shape)).transpose(2, 0, 1).reshape(-1, len(scales))
-        scores = tested.log_given_success.T.ravel()
+        scores = _scores(tested).mT.reshape(2, -1)
         return replace(
-            blank, weights=weights, ranks=ranks[:_MOST_KEPT].astype(np.float32), scores=scores[:_MOST_KEPT]
+            blank, weights=weights, ranks=ranks[:_MOST_KEPT].astype(np.float32), scores=scores[:, :_MOST_KEPT]
         )
 
     @cached_property
@@ -131,6 +153,7 @@ class LearnedDensity:
         return Encoded(self.whitener @ scaled, (gains * below)[tied], (gains * above)[tied], log_jacobian)
 
     def _rows(self, inputs: np.ndarray, encoded: Encoded, dtype: type = float) -> Rows:
+        inputs = inputs.clip(self.fence[0], self.fence[1])
         values = encoded.whitened - self.trend[:, :1] - self.trend[:, 1:] @ inputs.T
         fields = inputs.T, values, encoded.below, encoded.above, np.ones((1, 1))
         return Rows(*(own[None].astype(dtype, copy=False) for own in fields))
@@ -150,7 +173,10 @@ class LearnedDensity:
                 else encoded
             )
             pieces.append(Pass(self._network, weights, self._rows(inputs[rows], own, dtype)).log_density)
-        return np.hstack(pieces) + encoded.log_jacobian
+        return np.hstack(pieces) + encoded.log_jacobian - np.square(self._overshoot(inputs)).sum(axis=1) / 2
+
+    def _overshoot(self, inputs: np.ndarray) -> np.ndarray:
+        return (inputs - inputs.clip(self.fence[0], self.fence[1])) / _FENCE_WIDTH
 
     def given(self, statistics: np.ndarray) -> "LearnedCurve":
         return LearnedCurve(self, self.encoded(self.summarise(statistics[None])))
@@ -167,7 +193,8 @@ class LearnedDensity:
 
     def success(self, thetas: np.ndarray) -> np.ndarray:
         """Return the chance that a call succeeds, at each row."""
-        return self._network.success(self._exact_weights, self.input_scale(thetas).T[None]).mean(axis=0)
+        inputs = self.input_scale(thetas).clip(*self.fence)
+        return self._network.success(self._exact_weights, inputs.T[None]).mean(axis=0)
 
     def draw(self, thetas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return the modelled statistics of one successful call at each row."""
@@ -201,6 +228,7 @@ class LearnedDensity:
             "n_failed",
             "ranges",
             "reach",
+            "fence",
             "ranks",
             "scores",
         )
@@ -228,11 +256,14 @@ class LearnedCurve:
     observed: Encoded
 
     def __call__(self, thetas: np.ndarray, *, quick: bool = False) -> np.ndarray:
-        return log_mean(self.density.by_member(thetas, self.observed, quick=quick))
+        return log_mean(_restrained(self.density.by_member(thetas, self.observed, quick=quick)))
 
     def scores(self, thetas: np.ndarray) -> np.ndarray:
-        """Return the log density given success, on the scale that was learnt, where no units weigh in."""
-        return self(thetas) - self.observed.log_jacobian - np.log(self.density.success(thetas).clip(1e-300))
+        """Return two rows that are low where the observation is unusual for the inputs."""
+        density = self.density
+        rows = density._rows(density.input_scale(thetas), self.observed)
+        log_densities, nearness = _scores(Pass(density._network, density._exact_weights, rows))
+        return np.array([log_mean(log_densities), nearness[0]])
 
     @cached_property
     def _rows(self) -> np.ndarray:
@@ -245,15 +276,43 @@ class LearnedCurve:
         """Return the value at one point, which is minus infinity if it is not finite, and the gradient or zeros."""
         density, rows = self.density, self._rows.copy()
         inputs, slopes = density.input_scale(theta), density.trend[:, 1:]
+        overshoot, inputs = density._overshoot(inputs), inputs.clip(density.fence[0], density.fence[1])
         rows[0] -= slopes @ inputs
         members = density._network.at_one_point(density.weights, inputs, rows, with_grad=with_grad)
+        if len(members) > 2:
+            second, first = members[:, 0].argsort()[-2:]
+            if members[first, 0] > members[second, 0] + _LARGEST_LEAD:
+                members[first] = members[second]
+                members[first, 0] += _LARGEST_LEAD
         if not math.isfinite(total := np.logaddexp.reduce(members[:, 0])):
             return -math.inf, np.zeros(len(theta))
-        value = total - math.log(len(members)) + self.observed.log_jacobian[0]
+        value = total - math.log(len(members)) + self.observed.log_jacobian[0] - overshoot @ overshoot / 2
         if not with_grad:
             return value, np.zeros(len(theta))
         grad = np.exp(members[:, 0] - total) @ members[:, 1:]
-        return value, density.input_scale.pull_back(theta, grad[: len(theta)] - grad[len(theta) :] @ slopes)
+        grad = np.where(
+            overshoot, -overshoot / _FENCE_WIDTH, grad[: len(theta)] - grad[len(theta) :] @ slopes
+        )
+        return value, density.input_scale.pull_back(theta, grad)
+
+
+def _restrained(by_member: np.ndarray) -> np.ndarray:
+    """Of two members neither is outvoted, so a rough fit sends calls wherever one of them sees a mode."""
+    if len(by_member) <= 2:
+        return by_member
+    return np.minimum(by_member, np.sort(by_member, axis=0)[-2] + _LARGEST_LEAD)
+
+
+def _extent(rows: np.ndarray) -> np.ndarray:
+    return np.array([rows.min(axis=0), rows.max(axis=0)])
+
+
+def _scores(done: Pass) -> np.ndarray:
+    """Return, by (member, run), the log density given success; and minus the distance from the linear fit.
+
+    The distance needs no trust in a mixture's far tails, which no run has pinned down.
+    """
+    return np.array(np.broadcast_arrays(done.log_given_success, -np.linalg.norm(done.rows.values, axis=1)))
 
 
 def log_mean(log_densities: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ _MOST_LINEAR, _MOST_SQUARED = (
 _MOST_SERIES = 8  # An axis up to this long is taken to list different quantities.
 _LAGS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)
 _QUANTILES = np.array([0, 0.02, 0.05, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 0.95, 0.98, 1])
-_FAR_WEIGHT = 0.02  # Runs out of focus need only be told from those in it.
+_FAR_WEIGHT = 0.1  # Runs out of focus need only be told from those in it.
 _LEAST_EXPLAINED = 0.02  # A summary that predicts less of its target adds more error than information.
 _MOST_RUNS, _NUMBERS_AT_ONCE = 3000, 2**21
 

@@ -12,8 +12,10 @@ _MOST_HELD_OUT = 2000  # Enough to compare two stages of one member, and cheap b
 _RATE = 0.006
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _DAMPING = 0.05  # Directions in which a layer's inputs hardly vary move slowly, or they would fit only noise.
-_DECAY_RUNS = 2000.0  # The weights decay as under a fixed prior: at this rate divided by the number of runs.
-# The second network sees the other outputs' noise, and would learn that by heart. Beyond so many it is slowed.
+# The weights' decay starts low, which suits a sharp density. It grows whenever a member's held-out runs get worse.
+_LEAST_DECAY, _DECAY_GROWTH, _MOST_DECAY = 0.02, 3.0, 1.5
+# The second network sees the other outputs' noise, and would learn that by heart. Beyond so many outputs for each
+# 10,000 runs, it is slowed.
 _FULL_PACE_OUTPUTS = 3
 _STEPS_BETWEEN_TESTS, _PATIENCE = 50, 200
 _LEAST_GAIN = 0.003  # In log density. Less would not show in a posterior.
@@ -50,13 +52,13 @@ def tests_of(is_held: np.ndarray, is_tested: np.ndarray) -> np.ndarray:
 class _Optimiser:
     """Adam for one layer, in the principal axes of that layer's inputs: a one-sided SOAP (Vyas et al., 2024)."""
 
-    def __init__(self, layer: np.ndarray, mask: np.ndarray, decay: float) -> None:
-        self.layer, self.mask, self.decay, self.count = layer, mask, decay, 0
+    def __init__(self, layer: np.ndarray, mask: np.ndarray) -> None:
+        self.layer, self.mask, self.count = layer, mask, 0
         self.momentum, self.square = np.zeros((2, *layer.shape), layer.dtype)
         self.axes = np.tile(np.eye(layer.shape[2], dtype=layer.dtype), (len(layer), 1, 1))
         self.scatter, self.gain = np.zeros_like(self.axes), self.square
 
-    def step(self, grad_sums: np.ndarray, given: np.ndarray, rate: float) -> None:
+    def step(self, grad_sums: np.ndarray, given: np.ndarray, rate: float, decay: np.ndarray) -> None:
         self._follow(given)
         self.count += 1
         grad = grad_sums @ given.mT
@@ -71,7 +73,7 @@ class _Optimiser:
             self.gain = math.sqrt(1 - _MEMORY**self.count) / (
                 root + _DAMPING * root.max(axis=2, keepdims=True) + 1e-6
             )
-            self.layer[..., :-1] *= 1 - (1 if self.count < 20 else 5) * rate * self.decay
+            self.layer[..., :-1] *= 1 - (1 if self.count < 20 else 5) * rate * decay[:, None, None]
         change = np.multiply(self.momentum, self.gain, out=grad) @ self.axes.mT
         change *= self.mask * rate
         self.layer += change
@@ -101,9 +103,11 @@ def train(
     growth = max(len(focus) / 10_000, 1.0)
     n_steps, batch = round(effort * growth**0.6), min(round(128 * growth**0.3), len(focus) // 2)
     weights, masks = network.initial_weights(n_members, rng), network.masks()
-    decay = min(_DECAY_RUNS / len(focus), 1.0)
-    optimisers = [_Optimiser(layer, mask, decay) for layer, mask in zip(weights, masks, strict=True)]
-    paces = [min(1.0, _FULL_PACE_OUTPUTS / network.n_outputs) if mask.ndim else 1.0 for mask in masks]
+    decay = np.full(n_members, _LEAST_DECAY / growth, np.float32)
+    optimisers = [_Optimiser(layer, mask) for layer, mask in zip(weights, masks, strict=True)]
+    paces = [
+        min(1.0, _FULL_PACE_OUTPUTS * growth / network.n_outputs) if mask.ndim else 1.0 for mask in masks
+    ]
     learnt = [np.flatnonzero(~flags) for flags in is_held]
     tests, queue = rows_at(rows, tests_of(is_held, focus)), np.empty((n_members, 0), int)
     averaged, best = ([layer.copy() for layer in weights] for _ in range(2))
@@ -116,7 +120,7 @@ def train(
             axis=1
         )
 
-    best_scores = mark = scores()
+    best_scores = mark = last = scores()
     last_gain = 0
     for step in range(1, n_steps + 1):
         if queue.shape[1] < batch:
@@ -125,12 +129,16 @@ def train(
         grad_sums = done.gradients(1 / (batch * np.maximum(1, done.log_density / outlying)))
         rate = _RATE * min(step / 30, 1, 2 * (1.02 - step / n_steps))
         for optimiser, grad, given, pace in zip(optimisers, grad_sums, done.given, paces, strict=True):
-            optimiser.step(grad, given, pace * rate)
+            optimiser.step(grad, given, pace * rate, decay)
         if step % 5 == 0:
             for mean, layer in zip(averaged, weights, strict=True):
                 mean += min(1, 30 / step) * (layer - mean)
         if step % (_STEPS_BETWEEN_TESTS * round(growth**0.6)) == 0 or step == n_steps:
             is_better = (new := scores()) > best_scores
+            decay, last = (
+                np.where(new < last, decay * _DECAY_GROWTH, decay).clip(max=_MOST_DECAY / growth),
+                new,
+            )
             best_scores = np.where(is_better, new, best_scores)
             for kept, mean in zip(best, averaged, strict=True):
                 kept[is_better] = mean[is_better]

@@ -17,6 +17,8 @@ _LARGEST_DISAGREEMENT = 0.4
 _MOST_UNCOVERED = 0.25
 _MARGIN = 0.25  # In sds of the runs: a network is trusted this far beyond them.
 _MOST_DRAWS = 2000
+# For each kind of score, how far a normal's tail runs as it falls by a factor of e. None is taken to fall faster.
+_SHORTEST_TAILS = 1.0, 0.3
 
 
 class SelfTest(NamedTuple):
@@ -71,7 +73,7 @@ def self_test(
     is_far = ((statistics < least - room) | (statistics > most + room)).any()
     return SelfTest(
         _rank_error(density.ranks),
-        0.0 if is_far else _chance_of_less(curve.scores(thetas), density.scores),
+        0.0 if is_far else min(map(_chance_of_less, curve.scores(thetas), density.scores, _SHORTEST_TAILS)),
         _disagreement(density.by_member(thetas, curve.observed)),
         float(is_outside.any(axis=1).mean()),
     )
@@ -83,14 +85,16 @@ def _rank_error(ranks: np.ndarray) -> float:
     return max(float(distance) - _CHANCE_RANK_ERROR / math.sqrt(count), 0.0)
 
 
-def _chance_of_less(observed: np.ndarray, held_out: np.ndarray) -> float:
+def _chance_of_less(observed: np.ndarray, held_out: np.ndarray, shortest: float) -> float:
     """Return the share of held-out scores below the observed ones, with an exponential tail below the last few."""
     held_out, count = np.sort(held_out), max(10, len(held_out) // 50)
     edge = held_out[count]
-    # No tail falls faster than a normal's, by one nat for each. Few runs show its length only roughly.
-    length = max(float(np.median(edge - held_out[:count])) / math.log(2), 1.0) * (1 + 2 / math.sqrt(count))
+    # Few runs show the tail's length only roughly.
+    length = max(float(np.median(edge - held_out[:count])) / math.log(2), shortest) * (
+        1 + 2 / math.sqrt(count)
+    )
     tail = count * np.exp(np.minimum(observed - edge, 0) / length)
-    return float(np.where(observed < edge, tail, np.searchsorted(held_out, observed)).mean() / len(held_out))
+    return float(np.maximum(tail, np.searchsorted(held_out, observed)).mean() / len(held_out))
 
 
 def _disagreement(by_member: np.ndarray) -> float:

@@ -20,6 +20,9 @@ from pymc_calib.steps.target import Target, Terms
 
 _MOST_DRAWS_PER_POINT = 200  # A prior that Potentials cut down further than this should be written as itself.
 _POPULATION, _SCOUTS = 400, 2000  # As a calibration's search has for a handful of parameters.
+_SETTLING_MOVES = (
+    10  # The search leaves points in modes of no weight, which would be tested as the posterior.
+)
 _SPREADING_MOVES = 3  # Enough to part the copies of a point.
 
 
@@ -117,7 +120,10 @@ class InputsPosterior:
         centre, spread = centre_and_spread(self._draws)
         reference, start = Mixture.single(centre, np.diag(spread**2)), self._draws[self(self._draws).argmax()]
         points, mixture = search(self, reference, start, _POPULATION, _SCOUTS, rng)
-        return Population(points, self(points), mixture)
+        logp = self(points)
+        for _ in range(_SETTLING_MOVES):
+            points, logp, _ = mutate(self, mixture, points, logp, 1.0, 1, rng)
+        return Population(points, logp, mixture)
 
     def thetas(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return about independent draws of the simulator's inputs."""

@@ -69,6 +69,23 @@ def test_one_point_equals_a_batch_and_has_its_gradient(density):
         assert grads[:, 0] == pytest.approx((ahead - back) / 2e-6, rel=1e-4, abs=1e-5)
 
 
+def test_one_member_alone_adds_no_tail(density):
+    weights = [layer[[0, 0, 0, 0]] for layer in density.weights]
+    sound, far, observed = (
+        replace(density, weights=[*weights]),
+        np.array([[-1.8]]),
+        np.array([1.0, 40.0, 7.0]),
+    )
+    weights[2] = weights[2].copy()
+    weights[2][3, 3, -1] += 1.5  # This member thinks the second output far noisier.
+    wild = replace(density, weights=weights)
+    assert np.ptp(wild.by_member(far, wild.given(observed).observed)) > 4
+    value, grad = wild.given(observed).at(far[0])
+    assert value == pytest.approx(wild.log_density(far, observed)[0], rel=1e-6)
+    assert 0 < value - sound.log_density(far, observed)[0] < 1
+    assert grad == pytest.approx(sound.given(observed).at(far[0])[1])
+
+
 def test_a_record_restores_it_exactly(density):
     restored = LearnedDensity.from_record(unpack(pack(density.to_record())))
     assert np.array_equal(restored.log_density(GRID, OBSERVED), density.log_density(GRID, OBSERVED))

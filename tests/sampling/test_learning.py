@@ -47,6 +47,23 @@ def draws_of(idata, name):
 
 
 @pytest.mark.slow
+def test_every_chain_gives_two_modes_their_weights():
+    with pm.Model() as model:
+        a = pm.Normal("a", 0.3, 1)
+        squared = simulator_of(lambda theta, rng: rng.normal(theta**2, 0.2))
+        pmc.LearnedLikelihood("y", squared, a, observed=[2.0], n_calls=3000, **QUIET)
+    assert squared.calls == 3000
+    idata = pmc.sample(model, chains=2, cores=1, **QUIET)
+    grid = np.linspace(-3, 3, 2001)
+    true = stats.norm(0.3).pdf(grid) * stats.norm(grid**2, 0.2).pdf(2)
+    assert (idata.posterior["a"] > 0).mean("draw").values == pytest.approx(
+        true[grid > 0].sum() / true.sum(), abs=0.06
+    )
+    assert np.abs(draws_of(idata, "a")).std() == pytest.approx(0.2 / (2 * np.sqrt(2)), rel=0.15)
+    assert squared.calls == 3000
+
+
+@pytest.mark.slow
 def test_it_samples_beside_other_terms_under_a_hierarchical_prior():
     with pm.Model() as model:
         a = pm.Normal("a", pm.Normal("centre"), 1)
@@ -105,7 +122,7 @@ def test_a_crash_loses_no_call_and_the_run_ends_as_an_unbroken_one(tmp_path):
 @pytest.mark.parametrize(
     ("function", "observed", "message", "n_made"),
     [
-        (lambda theta, rng: noisy(theta[[0, 0]], rng), [3, -3], "cannot be trusted", 1000),
+        (lambda theta, rng: noisy(theta[[0, 0]], rng), [3, -3], "unlike anything simulated", 1000),
         (lambda theta, rng: np.nan, [1, 1], "Only 0 of 150 calls", 150),
     ],
 )
