@@ -1,6 +1,6 @@
 """Drawing one predicted quantity in one panel, with the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,29 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 
 from pymc_calib.plots.canvas import LITERAL, MAIN, colours, title, wrapped
-from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, control_labels, dodges
+from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, control_labels, control_text, dodges
 from pymc_calib.plots.panels import Panel
+from pymc_calib.plots.quantities import Quantity
 from pymc_calib.plots.scales import Scale
 
-
-@dataclass(frozen=True, eq=False)
-class Quantity:
-    """``band`` is (lower, median, upper) by experiment and output. ``less`` is subtracted from the data."""
-
-    name: str
-    band: np.ndarray
-    less: np.ndarray
-    is_difference: bool = False
-    is_log: bool = False
-
-    @property
-    def label(self) -> str:
-        return "difference" if self.is_difference else "output"
-
-    def prepare(self, ax: Axes) -> None:
-        Scale("", is_log=self.is_log).apply(ax, "y")
-        if self.is_difference:
-            ax.axhline(0, color="black", lw=0.6)
+BAND_ALPHA, NOISE_ALPHA = 0.3, 0.13
+MOST_TICKS = 20  # Experiments that can be named along an axis.
+_ROOM = 0.6  # The share of a category's width over which its replicates spread.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,58 +43,120 @@ class Experiments:
         position = np.where(same.any(axis=1), same.argmax(axis=1), -1)[aligned.experiment]
         return cls(measured, values, control_labels(space, aligned.control_names, values), position, False)
 
+    def merged(self) -> tuple[Self, np.ndarray]:
+        """Return one experiment for each setting of the controls, in their order; and one that stands for each."""
+        settings, first, setting_of = np.unique(self.controls, axis=0, return_index=True, return_inverse=True)
+        names = self.measured.aligned.control_names
+        labels = control_labels(self.measured.inputs, names, settings) if names else [UNNAMED]
+        labels = [self.labels[at] for at in first] if len(first) == len(self.labels) else labels
+        return replace(self, controls=settings, labels=labels, of_entry=setting_of[self.of_entry]), first
+
     def along_outputs(self, ax: Axes, panel: Panel, quantity: Quantity, shown: np.ndarray) -> None:
         """Draw the ``shown`` experiments, each in its own colour."""
         quantity.prepare(ax)
         entries, (x,) = panel.place(self.measured.aligned.index)
-        offsets = dodges(len(shown)) * (not panel.is_curve)
+        offsets, room = dodges(len(shown)) * (not panel.is_curve), _ROOM / len(shown) * (not panel.is_curve)
         n_bars = 0 if panel.is_curve else len(panel.rows) * len(shown)
         for experiment, colour, offset in zip(shown, colours(len(shown)), offsets, strict=True):
-            _band(ax, panel.positions[0] + offset, quantity.band[:, experiment], colour, n_bars)
             own = self.of_entry[entries] == experiment
-            self.measured.draw(ax, entries[own], x[own] + offset, colour, quantity.less[entries[own]])
+            bands = _Bands(ax, colour, n_bars, len(shown))
+            bands.draw(
+                panel.positions[0] + offset, quantity, np.s_[:, experiment], entries[own], x[own] + offset
+            )
+            self.measured.draw(ax, entries[own], x[own] + offset, colour, quantity.less[entries[own]], room)
         panel.label(ax, quantity.label, quantity.name)
 
-    def along_controls(self, ax: Axes, panel: Panel, quantity: Quantity) -> None:
-        """Draw one output against the one control that varies, or else against the experiments."""
+    @property
+    def varying(self) -> np.ndarray:
+        """The controls that differ among the experiments. A lone control always counts."""
+        count = self.controls.shape[1]
+        return np.flatnonzero(np.ptp(self.controls, axis=0)) if count > 1 else np.arange(count)
+
+    @property
+    def are_distinct(self) -> bool:
+        return len(np.unique(self.controls, axis=0)) == len(self.controls)
+
+    def along_controls(self, ax: Axes, panel: Panel, quantity: Quantity, simulated: np.ndarray) -> None:
+        """Draw one output against the one control that varies, or else against the experiments.
+
+        If those are too many to name, each is placed at the simulator's median, ``simulated``.
+        """
         quantity.prepare(ax)
         measured, values = self.measured, self.controls
         aligned, space = measured.aligned, measured.inputs
         entries, _ = panel.place(aligned.index)
-        varying = np.flatnonzero(np.ptp(values, axis=0)) if values.shape[1] > 1 else range(values.shape[1])
-        if len(varying) == 1 and len(np.unique(values, axis=0)) == len(values):
-            at, rows = varying[0], aligned.experiment[entries]
+        is_here, is_joined = self.of_entry[entries] >= 0, False
+        if len(self.varying) == 1 and self.are_distinct:
+            at, rows = self.varying[0], aligned.experiment[entries]
             same = _same(space.values_to_unit(values[:1], aligned.control_names), aligned.unit_controls[rows])
             is_here = np.delete(same, at, axis=1).all(axis=1)
             x, observed_x = values[:, at], measured.controls[rows, at]
             scale = Scale.of_input(space, aligned.control_names[at]).covering([*x, *observed_x]).padded()
+            is_joined = not self.are_observed and not len(scale.ticks) and len(x) > 1
+        elif len(values) > MOST_TICKS and len(self.varying):
+            x, observed_x = simulated, simulated[self.of_entry[entries]]
+            scale = Scale("the simulator's median", is_log=quantity.is_log)
         else:
             x, observed_x = np.arange(len(values)), self.of_entry[entries]
-            scale, is_here = Scale("experiment", ticks=self.labels), observed_x >= 0
-        is_joined, order = not self.are_observed and not len(scale.ticks) and len(x) > 1, np.argsort(x)
-        _band(ax, x[order], quantity.band[:, order, 0], MAIN, 0 if is_joined else len(x))
-        measured.draw(ax, entries[is_here], observed_x[is_here], MAIN, quantity.less[entries[is_here]])
-        scale.apply(ax)
+            scale = Scale("experiment", ticks=[label.removeprefix("experiment ") for label in self.labels])
+        order, entries, observed_x = np.argsort(x), entries[is_here], observed_x[is_here]
+        bands = _Bands(ax, MAIN, 0 if is_joined else len(x))
+        bands.draw(x[order], quantity, np.s_[:, order, 0], entries, observed_x)
+        measured.draw(ax, entries, observed_x, MAIN, quantity.less[entries], _ROOM * bool(len(scale.ticks)))
+        if len(scale.ticks) and len(self.varying) > 1 and self.are_distinct:
+            self._tabulate(ax)
+        else:
+            scale.apply(ax)
         ax.set_ylabel(wrapped(panel.title or quantity.label, 32), **LITERAL)
         title(ax, quantity.name)
 
-    def as_maps(self, axes: np.ndarray, panel: Panel, quantity: Quantity, experiment: int) -> None:
-        """Draw the median with the data on the first of two axes, and the band's width on the second."""
+    def _tabulate(self, ax: Axes) -> None:
+        """Write the controls that vary under the axis, as a table with a row for each."""
+        space, names = self.measured.inputs, [self.measured.aligned.control_names[at] for at in self.varying]
+        cells = [
+            [control_text(space, name, own, digits=4) for name, own in zip(names, row, strict=True)]
+            for row in self.controls[:, self.varying]
+        ]
+        style = LITERAL | {"fontsize": "small"}
+        if len(cells) * (1 + max(len(cell) for row in cells for cell in row)) > 5 * MOST_TICKS:
+            ax.set_xticks(range(len(cells)), map(", ".join, cells), rotation=90, **style)
+            ax.set_xlabel(wrapped(", ".join(names), 60), **LITERAL)
+        else:
+            ax.set_xticks(range(len(cells)), map("\n".join, cells), **style)
+            corner = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right", "va": "top"}
+            ax.annotate("\n".join(names), (0, 0), (-4, -7), **corner, **style)
+        ax.set_xlim(-0.5, len(cells) - 0.5)
+
+    def as_maps(
+        self, axes: np.ndarray, panel: Panel, quantity: Quantity, experiment: int, is_last: bool
+    ) -> None:
+        """Draw the median with the data on the first of two axes, and the band's width on the second.
+
+        Only the last quantity's width has the noise, which would hide the others' patterns.
+        """
         aligned, label = self.measured.aligned, self.labels[experiment]
         lower, median, upper = quantity.band[:, experiment]
         entries, positions = panel.place(aligned.index)
         own = self.of_entry[entries] == experiment
-        observed = (aligned.values - quantity.less)[entries[own]]
+        marks = np.column_stack([*positions[:, own], self.measured.is_held_out(entries[own])])
+        marks, mark_of, counts = np.unique(marks, axis=0, return_inverse=True, return_counts=True)
+        observed = np.bincount(mark_of, (aligned.values - quantity.less)[entries[own]]) / counts
         norm = CenteredNorm() if quantity.is_difference else LogNorm() if quantity.is_log else Normalize()
         norm.autoscale_None(np.append(median[~np.isnan(median)], observed))
         style = {"norm": norm, "cmap": "RdBu_r" if quantity.is_difference else "viridis"}
-        panel.shade(axes[0], median, "median; circles: observed", **style)
-        is_new = self.measured.is_held_out(entries[own])
-        for chosen, marker in ((~is_new, "o"), (is_new, HOLLOW["marker"]))[: 1 + is_new.any()]:
-            axes[0].scatter(
-                *positions[:, own][:, chosen], c=observed[chosen], marker=marker, edgecolors="black", **style
-            )
-        panel.shade(axes[1], upper - lower, "width of the band", cmap="Purples", vmin=0)
+        circles = "mean observed" if counts.max(initial=0) > 1 else "observed"
+        panel.shade(axes[0], median, f"median; circles: {circles}", **style)
+        size = np.clip(5000 / max(len(marks), 1), 2, 36)
+        style |= {"s": size, "linewidths": size / 50, "edgecolors": "black"}
+        for is_new in np.unique(marks[:, 2]):
+            chosen = marks[:, 2] == is_new
+            marker = HOLLOW["marker"] if is_new else "o"
+            axes[0].scatter(*marks[chosen, :2].T, c=observed[chosen], marker=marker, **style)
+        if is_last and quantity.noisy is not None:
+            widths = np.ptp(quantity.noisy[:, experiment], axis=0)
+            panel.shade(axes[1], widths, "width of the band, with noise", cmap="Purples")
+        else:
+            panel.shade(axes[1], upper - lower, "width of the band", cmap="Purples", vmin=0)
         for ax in axes:
             panel.label(ax, heading=quantity.name if label == UNNAMED else f"{quantity.name}\n{label}")
 
@@ -118,14 +165,42 @@ def _same(unit: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.abs(unit - other) <= 1e-9
 
 
-def _band(ax: Axes, x: np.ndarray, band: np.ndarray, colour: Any, n_bars: int) -> None:
-    """Draw a ribbon, or separate bars if the axis holds ``n_bars`` of them."""
-    is_known = ~np.isnan(band).any(axis=0)
-    x, (lower, median, upper) = x[is_known], band[:, is_known]
-    if n_bars:
-        width = np.clip(120 / n_bars, 1.5, 12)
-        ax.vlines(x, lower, upper, color=colour, alpha=0.35, lw=width)
-        ax.plot(x, median, "_", color=colour, markersize=width)
-    else:
-        ax.fill_between(x, lower, upper, color=colour, alpha=0.25, linewidth=0)
-        ax.plot(x, median, color=colour, lw=1.2)
+@dataclass(frozen=True)
+class _Bands:
+    """Ribbons, or separate bars if the axis holds ``n_bars`` of them. Several experiments' may overlap."""
+
+    ax: Axes
+    colour: Any
+    n_bars: int
+    n_overlapping: int = 1
+
+    def draw(
+        self, x: np.ndarray, quantity: Quantity, at: Any, entries: np.ndarray, observed_x: np.ndarray
+    ) -> None:
+        """Draw the part ``at`` of a quantity. The ``entries`` that go with it lie at ``observed_x``."""
+        is_known = ~np.isnan(band := quantity.band[at]).any(axis=0)
+        self._fill(x, band[::2], BAND_ALPHA, self.n_bars)
+        style = (
+            {"marker": "_", "markersize": self._width(self.n_bars), "ls": ""} if self.n_bars else {"lw": 1.2}
+        )
+        self.ax.plot(x[is_known], band[1, is_known], color=self.colour, **style)
+        if quantity.noisy is not None:
+            self._fill(x, quantity.noisy[at], NOISE_ALPHA, self.n_bars)
+        elif quantity.noisy_at_data is not None:
+            is_fitted = entries < quantity.noisy_at_data.shape[1]  # Any that were held out come last.
+            places, first = np.unique(observed_x[is_fitted], return_index=True)
+            ends = quantity.noisy_at_data[:, entries[is_fitted][first]]
+            self._fill(places, ends, NOISE_ALPHA, self.n_bars or int(len(places) == 1))
+
+    def _fill(self, x: np.ndarray, ends: np.ndarray, alpha: float, n_bars: int) -> None:
+        is_known = ~np.isnan(ends).any(axis=0)
+        if n_bars:
+            style = {"alpha": 1.3 * alpha, "lw": self._width(n_bars), "zorder": 1}
+            self.ax.vlines(x[is_known], *ends[:, is_known], color=self.colour, **style)
+        else:
+            alpha /= self.n_overlapping**0.4
+            self.ax.fill_between(x[is_known], *ends[:, is_known], color=self.colour, alpha=alpha, linewidth=0)
+
+    @staticmethod
+    def _width(n_bars: int) -> float:
+        return float(np.clip(160 / n_bars, 1.5, 16))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -21,6 +22,7 @@ HOLLOW: dict[str, Any] = {
     "markeredgewidth": 0.4,
 }
 _MOST_LEGEND_ENTRIES = 8
+_MANY_REPLICATES = 5  # So many bars at one place would merge into a line, and hide the band.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +60,32 @@ class Measured:
             return settings
         return [UNNAMED] if own == (0,) else [f"experiment {label}" for label in own]
 
-    def draw(self, ax: Axes, entries: np.ndarray, x: np.ndarray, colour: Any, less: Any = 0.0) -> None:
-        """Draw entries with bars of one stated sd, after subtracting ``less``."""
+    def draw(
+        self, ax: Axes, entries: np.ndarray, x: np.ndarray, colour: Any, less: Any = 0.0, room: float = 0.0
+    ) -> None:
+        """Draw entries with bars of one stated sd, after subtracting ``less``.
+
+        Many replicates get no bars, and are set side by side across the ``room`` that their place has.
+        """
         is_crowded, is_new = len(entries) > 200, self.is_held_out(entries)
+        _, place_of, counts = np.unique(x, return_inverse=True, return_counts=True)
+        if counts.max(initial=0) >= _MANY_REPLICATES:
+            ranks = pd.Series(place_of).groupby(place_of).cumcount().to_numpy()
+            x, values = (
+                x + room * ((ranks + 0.5) / counts[place_of] - 0.5),
+                self.aligned.values[entries] - less,
+            )
+            dots = {
+                "marker": "o",
+                "markeredgewidth": 0,
+                "alpha": 0.7 if room else max(0.35, 2 / counts.max() ** 0.5),
+            }
+            for own, marks in ((~is_new, dots), (is_new, HOLLOW)):
+                if own.any():
+                    ax.plot(
+                        x[own], values[own], ls="", color=colour, ms=2 if is_crowded else 3, zorder=3, **marks
+                    )
+            return
         style: dict[str, Any] = {
             "markersize": 1.5 if is_crowded else 4,
             "elinewidth": 0.3 if is_crowded else 1,
@@ -75,13 +100,15 @@ class Measured:
                 )
 
 
-def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray) -> list[str]:
-    def text(name: str, value: float) -> str:
-        return (
-            f"{name} = {space.categories[name][int(value)] if name in space.categories else f'{value:.6g}'}"
-        )
+def control_text(space: InputSpace, name: str, value: float, digits: int = 6) -> str:
+    return str(space.categories[name][int(value)]) if name in space.categories else f"{value:.{digits}g}"
 
-    return [", ".join(map(text, names, row)) for row in values]
+
+def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray) -> list[str]:
+    return [
+        ", ".join(f"{name} = {control_text(space, name, own)}" for name, own in zip(names, row, strict=True))
+        for row in values
+    ]
 
 
 def dot(colour: Any) -> Line2D:

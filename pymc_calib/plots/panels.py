@@ -1,5 +1,6 @@
 """Dividing the outputs among panels, and drawing along them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -58,7 +59,15 @@ class Panel:
         """Return the panel with no more points than can be told apart."""
         if not self.columns:
             return self
-        return replace(self, rows=self.rows[evenly(len(self.rows), _MOST_POINTS[len(self.columns)])])
+        most = _MOST_POINTS[len(self.columns)]
+        levels = [np.unique(own, return_inverse=True) for own in self.positions]
+        sizes = [len(own) for own, _ in levels]
+        if not self.is_map or len(self.rows) <= most or math.prod(sizes) > 2 * len(self.rows):
+            return replace(self, rows=self.rows[evenly(len(self.rows), most)])
+        # A grid must stay one, or its picture would have holes.
+        side = max(math.isqrt(most), most // min(sizes))
+        is_kept = np.all([np.isin(at, evenly(len(own), side)) for own, at in levels], axis=0)
+        return replace(self, rows=self.rows[is_kept])
 
     def _coordinates(self, index: OutputIndex) -> np.ndarray:
         columns = _columns(index)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -19,10 +20,11 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import warn
 from pymc_calib.data.observations import Observations
 from pymc_calib.models.fit import Fit
-from pymc_calib.plots.bands import Experiments, Quantity
-from pymc_calib.plots.canvas import MAIN, colours, evenly, grid, legend
+from pymc_calib.plots.bands import BAND_ALPHA, MOST_TICKS, NOISE_ALPHA, Experiments
+from pymc_calib.plots.canvas import LITERAL, MAIN, colours, evenly, grid, legend, wrapped
 from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, dot, legend_sample
 from pymc_calib.plots.panels import MOST_PANELS, Panel, Series, one_each, panels_of
+from pymc_calib.plots.quantities import quantities_of
 from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import calibration_of, output_sizes
 from pymc_calib.plots.stochastic import statistics
@@ -34,6 +36,8 @@ _MOST_CALLS = 4000  # Of a simulator with no emulator: as many as `predict` make
 _MOST_EXPERIMENTS = 24
 _MOST_MAPPED_EXPERIMENTS = 3
 _SWEEP_POINTS = 40
+# Up to so many experiments are told apart by colour. Of more, repeats are merged, and several controls get more rows.
+_MOST_COLOURS, _CURVES_PER_ROW = 6, 4
 
 
 def prediction(
@@ -51,8 +55,8 @@ def prediction(
     """Draw the posterior bands of the simulator, the discrepancy and reality, with the data.
 
     The discrepancy is drawn with the data less the simulator's median. A model without one gets two columns: the
-    simulator, and those residuals. Bands leave out the noise of measurement, and bars are one stated sd. Scalar
-    outputs are drawn against their control. For two coordinates, maps show the median and the band's width.
+    simulator, and those residuals. A paler band adds the noise, so it should hold the data; bars are one stated sd.
+    Scalar outputs are drawn against their controls. For two coordinates, maps show the median and the band's width.
 
     Parameters
     ----------
@@ -78,7 +82,7 @@ def prediction(
     Returns
     -------
     ndarray of Axes, shape (rows, 3 or 2)
-        A row for each series, or two for each map and experiment.
+        A row for each series, or two for each map and experiment. Many curves at several controls take further rows.
 
     Raises
     ------
@@ -128,7 +132,6 @@ def prediction(
     experiments, aligned = Experiments.at(measured, controls), measured.aligned
     if controls is None and len(aligned.unit_controls) > fit.calibration.n_experiments:
         controls = inputs.from_unit(aligned.unit_controls, aligned.control_names)
-    shown = np.arange(0) if against_controls else _shown(experiments, panels)
 
     size = max(len(experiments.labels) * len(rows), len(measured.aligned.values))
     thinned: Any = _thinned(fit, size, 0 if is_stored_only else len(experiments.labels))
@@ -138,6 +141,10 @@ def prediction(
     else:
         draws = predict(thinned, controls=controls, index=index.take(rows), random_seed=rng)
         seen = predict(thinned, random_seed=rng)
+    is_many = len(experiments.labels) > _MOST_COLOURS or (against_controls and aligned.control_names)
+    if is_many and experiments.are_observed and not _differs_by_experiment(fit):
+        experiments, first = experiments.merged()
+        draws = draws.isel(experiment=first)
     fitted = np.median(seen["simulator"], axis=(0, 1))
     marks = {}
     if held_out:
@@ -147,26 +154,35 @@ def prediction(
         ends = np.quantile(held_out.measured(), [(1 - probability) / 2, (1 + probability) / 2], axis=(0, 1))
         share = np.mean((ends[0] <= held_out.aligned.values) & (held_out.aligned.values <= ends[1]))
         marks[f"held out: {share:.0%} covered"] = Line2D([], [], markersize=4, linestyle="", **HOLLOW)
-    quantities = _quantities(fit, draws, fitted, probability)
+    quantities = quantities_of(thinned, draws, seen, index.take(rows), fitted, probability, rng)
 
-    heights = [2 * len(shown) if panel.is_map else 1 for panel in panels]
-    axes = grid(figure, sum(heights), len(quantities))
+    shown = np.arange(0) if against_controls else _shown(experiments, panels)
+    is_split = len(shown) > _MOST_COLOURS and len(experiments.varying) > 1
+    sets = np.array_split(shown, math.ceil(len(shown) / _CURVES_PER_ROW) if is_split else 1)
+    heights = [2 * len(shown) if panel.is_map else len(sets) for panel in panels]
+    n_ticks = len(experiments.labels) if against_controls and len(experiments.varying) > 1 else 0
+    width = max(3.8, 0.4 * n_ticks * (n_ticks <= MOST_TICKS)) + is_split
+    axes = grid(figure, sum(heights), len(quantities), (min(width, 6), 2.9 + 0.3 * (n_ticks > 0)))
     for panel, block in zip(panels, np.split(axes, np.cumsum(heights)[:-1]), strict=True):
+        is_here = np.isin(rows, panel.rows)
+        is_log = bool(space.log[np.isin(space.index.series, index.series[panel.rows])].all())
         for column, whole in zip(block.T, quantities, strict=True):
-            is_log = (
-                bool(space.log[np.isin(space.index.series, index.series[panel.rows])].all())
-                and not whole.is_difference
-            )
-            quantity = replace(whole, band=whole.band[..., np.isin(rows, panel.rows)], is_log=is_log)
+            quantity = replace(whole.of_outputs(is_here), is_log=is_log and not whole.is_difference)
             if against_controls:
-                experiments.along_controls(column[0], panel, quantity)
+                experiments.along_controls(
+                    column[0], panel, quantity, quantities[0].band[1][:, is_here][:, 0]
+                )
             elif panel.is_map:
                 for pair, experiment in zip(column.reshape(-1, 2), shown.tolist(), strict=True):
-                    experiments.as_maps(pair, panel, quantity, experiment)
+                    experiments.as_maps(pair, panel, quantity, experiment, whole is quantities[-1])
             else:
-                experiments.along_outputs(column[0], panel, quantity, shown)
+                for ax, own in zip(column, sets, strict=True):
+                    experiments.along_outputs(ax, panel, quantity, own)
+        if is_split and not panel.is_map:
+            for ax, own in zip(block[:, -1], sets, strict=True):
+                _name_beside(ax, [experiments.labels[at] for at in own])
     if not all(panel.is_map for panel in panels):
-        legend(axes, _legend([experiments.labels[at] for at in shown], probability) | marks)
+        legend(axes, _legend([experiments.labels[at] for at in shown], probability, is_split) | marks)
     return axes
 
 
@@ -205,11 +221,14 @@ def _by_experiment(fit: Fit, seen: xr.Dataset, points: OutputIndex) -> xr.Datase
     )
 
 
+def _differs_by_experiment(fit: Fit) -> bool:
+    return any(own.shape[-1] > 1 for own in fit.parameters.values())
+
+
 def _sweep(fit: Fit) -> dict[str, np.ndarray] | None:
     """Return settings across the range of a lone numeric control, if new experiments can be predicted."""
     names, space = fit.calibration.aligned.control_names, fit.forward.inputs
-    by_experiment = any(own.shape[-1] > 1 for own in fit.parameters.values())
-    if len(names) != 1 or names[0] in space.categories or by_experiment:
+    if len(names) != 1 or names[0] in space.categories or _differs_by_experiment(fit):
         return None
     return {names[0]: Scale.of_input(space, names[0]).spaced(_SWEEP_POINTS)}
 
@@ -223,24 +242,23 @@ def _shown(experiments: Experiments, panels: list[Panel]) -> np.ndarray:
     return evenly(count, most)
 
 
-def _quantities(fit: Fit, draws: xr.Dataset, fitted: np.ndarray, probability: float) -> list[Quantity]:
-    """``fitted`` is the simulator's median at the observed entries."""
-
-    def band(name: str) -> np.ndarray:
-        return np.quantile(draws[name], [(1 - probability) / 2, 0.5, (1 + probability) / 2], axis=(0, 1))
-
-    simulator = Quantity("simulator", band("simulator"), np.zeros_like(fitted))
-    if fit.calibration.discrepancy is None and not fit.calibration.form.process:
-        centred = simulator.band - simulator.band[1]
-        return [simulator, Quantity("data less simulator", centred, fitted, is_difference=True)]
-    return [
-        simulator,
-        Quantity("discrepancy", band("discrepancy"), fitted, is_difference=True),
-        replace(simulator, name="reality", band=band("reality")),
-    ]
+def _name_beside(ax: Axes, labels: list[str]) -> None:
+    lines = [Line2D([], [], color=colour) for colour in colours(len(labels))]
+    style: dict[str, Any] = {
+        "loc": "center left",
+        "bbox_to_anchor": (1, 0.5),
+        "fontsize": "small",
+        "frameon": False,
+    }
+    for text in ax.legend(lines, [wrapped(label, 48) for label in labels], **style).get_texts():
+        text.set(**LITERAL)
 
 
-def _legend(labels: list[str], probability: float) -> dict[str, Any]:
+def _legend(labels: list[str], probability: float, are_named_beside: bool) -> dict[str, Any]:
     key, palette = "0.4" if len(labels) > 1 else MAIN, colours(len(labels))
-    entries = {labels[at]: Line2D([], [], color=palette[at]) for at in legend_sample(labels)}
-    return entries | {UNNAMED: dot(key), f"{100 * probability:g}% band": Patch(color=key, alpha=0.25, lw=0)}
+    named = [] if are_named_beside else legend_sample(labels)
+    return {labels[at]: Line2D([], [], color=palette[at]) for at in named} | {
+        UNNAMED: dot(key),
+        f"{100 * probability:g}% band": Patch(color=key, alpha=BAND_ALPHA + NOISE_ALPHA, lw=0),
+        "with noise": Patch(color=key, alpha=NOISE_ALPHA, lw=0),
+    }

@@ -27,6 +27,11 @@ def observed(ax):
     return segments[:, 0, 0], segments[:, :, 1].mean(axis=1), np.ptp(segments[:, :, 1], axis=1) / 2
 
 
+def ribbons(ax):
+    """Return the bands. One with the noise follows the one without."""
+    return [own for own in ax.collections if hasattr(own, "set_data")]
+
+
 def ribbon(collection):
     """Return the x, lower and upper edge of a band."""
     x, y = collection.get_paths()[0].vertices.T

@@ -5,7 +5,7 @@ import pytest
 import pymc_calib as pmc
 from tests.plots import problems
 from tests.plots.problems import SPEED
-from tests.plots.reading import observed, ribbon
+from tests.plots.reading import observed, ribbon, ribbons
 
 
 def test_bands_are_the_quantiles_of_predict(curves):
@@ -14,7 +14,7 @@ def test_bands_are_the_quantiles_of_predict(curves):
     index = pd.DataFrame({"detector": "far", "E/$keV$": np.geomspace(1, 1000, 8)})
     draws = pmc.predict(curves, index=index, random_seed=3)
     for ax, name in zip(axes[0], ["simulator", "discrepancy", "reality"], strict=True):
-        for experiment, band in enumerate(own for own in ax.collections if hasattr(own, "set_data")):
+        for experiment, band in enumerate(ribbons(ax)[:: 1 if name == "simulator" else 2]):
             expected = draws[name].isel(experiment=experiment).quantile([0.1, 0.9], ["chain", "draw"])
             np.testing.assert_allclose(ribbon(band), [index["E/$keV$"], *expected.values])
         assert experiment == 1

@@ -1,6 +1,7 @@
 """The report of a check, as text and in a notebook."""
 
 import html
+import re
 import textwrap
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from pymc_calib.data.messages import counted
 _WIDTH = 100
 _MOST_ROWS = 30
 _MOST_NAMED = 3
+_WARNING_STYLE = ' style="color: #d9480f"'
 _number = "{:.4g}".format
 
 
@@ -97,15 +99,16 @@ class CalibrationCheck:
 
     def _repr_html_(self) -> str:
         items = "".join(
-            f"<li><b>{_heading(own)}</b> {html.escape(own.message)}</li>" for own in self.findings
+            f"<li><b{_WARNING_STYLE * own.is_warning}>{_html(_heading(own))}</b> {_html(own.message)}</li>"
+            for own in self.findings
         )
         tables = "".join(
             table.to_html(float_format=_number, max_rows=_MOST_ROWS, na_rep="") for table in self._tables()
         )
         # The classes keep a notebook from reading a $ in a name as mathematics.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{self._title()}</b></p><ul>{items}</ul>{tables}'
-            f"<p>{'<br>'.join(self._summaries())}</p></div>"
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{_html(self._title())}</b></p><ul>{items}</ul>{tables}'
+            f"<p>{'<br>'.join(map(_html, self._summaries()))}</p></div>"
         )
 
     def _title(self) -> str:
@@ -136,6 +139,11 @@ class CalibrationCheck:
                 f"RMS error {float(new['rms_error']):.3g}, mean log score {float(new['log_score']):.3g}"
             )
         return lines
+
+
+def _html(text: str) -> str:
+    """Escape a message, which may hold the user's names, and set what it quotes in backticks as code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def _heading(finding: Finding) -> str:
