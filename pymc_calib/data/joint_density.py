@@ -44,10 +44,8 @@ class JointDensity:
         for is_warped in choices:
             scores = _scores(points, ends, is_warped)
             mixture, held_out = _fit_by_label(scores, is_label)
-            stretch = (scores[:, is_warped] ** 2 + np.log(2 * np.pi)) / 2 - np.log(
-                np.diff(ends.T)[is_warped, 0]
-            )
-            fits.append((held_out + stretch.sum(), cls(list(names), ends, is_warped, is_label, mixture)))
+            own = cls(list(names), ends, is_warped, is_label, mixture)
+            fits.append((held_out + own._log_slopes(scores).sum(), own))
         return max(fits, key=lambda own: own[0])[1]
 
     def of(self, names: Sequence[str]) -> "JointDensity":
@@ -56,8 +54,13 @@ class JointDensity:
         own = self.ends[:, at], self.is_warped[at], self.is_label[at], self.mixture.marginal(at)
         return JointDensity(list(names), *own)
 
-    def scores(self, points: np.ndarray) -> np.ndarray:
-        return _scores(points, self.ends, self.is_warped)
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        scores = _scores(points, self.ends, self.is_warped)
+        return self.mixture.log_density(scores) + self._log_slopes(scores)
+
+    def _log_slopes(self, scores: np.ndarray) -> np.ndarray:
+        widths = np.ptp(self.ends[:, self.is_warped], axis=0)
+        return (scores[:, self.is_warped] ** 2 / 2 + np.log(np.sqrt(2 * np.pi) / widths)).sum(axis=1)
 
     def from_cube(self, cube: np.ndarray) -> np.ndarray:
         """Map points (n, inputs) that are uniform and independent to this density's."""
@@ -72,7 +75,7 @@ class JointDensity:
 
         ``noise`` (n, inputs + 1) is standard normal.
         """
-        scores, new = self.scores(points), points.copy()
+        scores, new = _scores(points, self.ends, self.is_warped), points.copy()
         masks, mask_of = np.unique(is_free, axis=0, return_inverse=True)
         for at in np.flatnonzero(masks.any(axis=1)):
             rows = mask_of == at

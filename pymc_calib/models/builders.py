@@ -22,6 +22,7 @@ from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
+from pymc_calib.models.earlier import with_earlier
 from pymc_calib.models.error_choice import choose_errors, refuse_unspread
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_record, read_fit, stored_names
@@ -123,7 +124,7 @@ def calibration_model(
     n_components: int | None = None,
     discrepancy: Discrepancy | Literal["auto"] | None = "auto",
     priors: Priors | None = None,
-    parameters: Mapping[str, Values | Variable] | None = None,
+    parameters: Mapping[str, Values | Variable | xr.DataTree] | xr.DataTree | None = None,
     constraint: ConstraintFunction | None = None,
     name: str | None = None,
     kernel: str = "auto",
@@ -163,6 +164,8 @@ def calibration_model(
         For any input: a fixed value, a distribution such as ``pm.Normal.dist(0, 1)``, or a variable or
         expression of the enclosing model, with one value or one for each experiment. Priors are cut to the
         bounds. The other inputs are uniform on their bounds, or in the logarithm if they are ``log_inputs``.
+        An earlier result, in place of the dict or as some of its values, is the joint prior of the parameters that
+        it shares by name, with their correlations and modes.
     constraint
         A function from a mapping of the inputs' names to their values, to true or false, such as
         ``lambda p: p["a"] + p["b"] < 1``. The prior is zero where it is false in any experiment. Write it with
@@ -231,6 +234,7 @@ def calibration_model(
     refuse_survivors(finest, aligned)
     region = Region.of(runs, constraint, is_published=priors.is_published)
     bias, has_process = read_discrepancy(discrepancy, aligned, outputs, is_published=priors.is_published)
+    parameters = with_earlier(parameters, inputs, aligned.control_names, observations, name)
     n_free = (
         len(inputs.names)
         - len(aligned.control_names)

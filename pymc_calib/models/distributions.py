@@ -19,7 +19,7 @@ from pymc_calib.simulators.pymc_private import printed_as
 type Tensor = Any
 
 
-class _FromQuantile(SymbolicRandomVariable):
+class FromQuantile(SymbolicRandomVariable):
     @staticmethod
     def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class _OfFloats(Continuous):
 
 
 @printed_as("LogBeta")
-class _LogBetaRV(_FromQuantile):
+class _LogBetaRV(FromQuantile):
     stored_name = "_LogBetaRV"
     name = "log_beta"
     extended_signature = _signature(7)
@@ -80,7 +80,7 @@ class LogBeta(_OfFloats):
 
 
 @printed_as("Gamma")
-class _BoundedGammaRV(_FromQuantile):
+class _BoundedGammaRV(FromQuantile):
     stored_name = "_BoundedGammaRV"
     name = "bounded_gamma"
     extended_signature = _signature(6)
@@ -106,7 +106,7 @@ class BoundedGamma(_OfFloats):
 
 
 @printed_as("LogUniform")
-class _LogUniformRV(_FromQuantile):
+class _LogUniformRV(FromQuantile):
     stored_name = "_LogUniformRV"
     name = "log_uniform"
     extended_signature = _signature(2)
@@ -131,7 +131,7 @@ class LogUniform(_OfFloats):
 
 
 @printed_as("LogNormal")
-class _LogNormalRV(_FromQuantile):
+class _LogNormalRV(FromQuantile):
     stored_name = "_LogNormalRV"
     name = "log_normal"
     extended_signature = _signature(2)

@@ -21,7 +21,7 @@ from pymc_calib.simulators.simulator import simulators_behind
 
 # Enough for a graph that is evaluated a few times, and needs no compiler.
 INTERPRETED = "FAST_COMPILE"
-_DRAWS_KEPT = 2000
+DRAWS_KEPT = 2000
 _DRAWS_AT_ONCE = 200
 _DRAWS_FOR_A_START = 20_000
 # A prior misses the bounds if under this share is inside, and its median is so many interquartile ranges away. That is
@@ -144,19 +144,19 @@ def prior_draws_within(value: Tensor, name: str, lower: float, upper: float) -> 
 
     A prior that points away from the bounds is refused.
     """
-    count = _DRAWS_KEPT
+    count = DRAWS_KEPT
     if is_random(value) and not rvs_in_graph(value.owner.inputs):
-        value, count = change_dist_size(value, (_DRAWS_KEPT,), expand=True), _DRAWS_AT_ONCE
+        value, count = change_dist_size(value, (DRAWS_KEPT,), expand=True), _DRAWS_AT_ONCE
     kept: list[float] = []
     seen: list[np.ndarray] = []
     for (draw,) in joint_draws([value], count):
         kept += draw[(draw >= lower) & (draw <= upper)].tolist()
-        seen.append(draw.ravel()[:_DRAWS_KEPT])
-        if len(kept) >= _DRAWS_KEPT:
+        seen.append(draw.ravel()[:DRAWS_KEPT])
+        if len(kept) >= DRAWS_KEPT:
             break
     if seen:
         _refuse_outlying(np.concatenate(seen), name, lower, upper)
-    return np.array(kept[:_DRAWS_KEPT], dtype=float)
+    return np.array(kept[:DRAWS_KEPT], dtype=float)
 
 
 def _refuse_outlying(draws: np.ndarray, name: str, lower: float, upper: float) -> None:
@@ -181,7 +181,7 @@ def score_correlation(values: list[Tensor]) -> np.ndarray | None:
     if sum(map(len, sources)) == len(set().union(*sources)):
         return None
     draws = np.array(
-        [own for (own,) in joint_draws([pt.stack([value.ravel()[0] for value in values])], _DRAWS_KEPT)]
+        [own for (own,) in joint_draws([pt.stack([value.ravel()[0] for value in values])], DRAWS_KEPT)]
     )
     if not len(draws):
         return None

@@ -1,6 +1,7 @@
 """Adding the calibrated inputs to a model, each kept within the runs' bounds and region."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from pytensor.graph.basic import Variable
 from pymc_calib.data.constraints import Constraint
 from pymc_calib.data.input_prior import InputPrior
 from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.joint_density import JointDensity
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names, variable_names
 from pymc_calib.data.pairing import in_order, order_of
+from pymc_calib.forward.draws import spaced
 from pymc_calib.gp.kernel import CATEGORY_HEIGHT, Features
 from pymc_calib.models.distributions import LogUniform, Tensor
 from pymc_calib.models.graphs import (
+    DRAWS_KEPT,
     cut,
     is_distribution,
     prior_draws_within,
@@ -27,6 +31,7 @@ from pymc_calib.models.graphs import (
     start_where,
     static_shape,
 )
+from pymc_calib.models.joint_prior import add_jointly
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.region import Region, central_values, condition, spread_over_zone
 from pymc_calib.storage.records import Record
@@ -63,8 +68,8 @@ def add_parameters(
 
     In that, ``parameters`` gives each one's name in the posterior, or its fixed values. ``prior_draws`` has draws
     within the bounds for those whose prior is the user's; none if it cannot be drawn from. ``region``, if it is there,
-    has the conditions that were ``stated`` and ``found``, the priors' ``correlation``, and the variables that are
-    ``emulated`` in place of parameters that are spread over failed runs.
+    has the conditions that were ``stated`` and ``found``, the priors' ``correlation``, the ``joint`` density of an
+    earlier result, and the variables that are ``emulated`` in place of parameters that are spread over failed runs.
     """
     region = region or Region()
     adder, inputs, aligned = _Adder(model, observed, region), observed.forward.inputs, observed.aligned
@@ -95,6 +100,14 @@ class _Adder:
 
     def add_all(self, given: Mapping[str, Any] | None) -> dict[str, Tensor]:
         chosen = self._by_name(given)
+        earlier = next((own for own in chosen.values() if isinstance(own, InputPrior)), None)
+        if earlier:
+            # A category or a whole number may have one value in all the draws.
+            sure = {name: own for name, own in earlier.draws.items() if len(own) == 1}
+            chosen |= dict.fromkeys(earlier.draws)
+            chosen |= {
+                name: self._inputs.from_values(own[None], [name]).iloc[0, 0] for name, own in sure.items()
+            }
         names = self._variable_names(chosen)
         zone = self._region.zone
         # A variable of the user's model may serve other terms, so only those that are made here can be replaced.
@@ -106,8 +119,9 @@ class _Adder:
         if zone is not None and any(self._inputs.names[column] in ours for column in zone.columns):
             self._spread_labels = {name: names[name] for name in ours}
             names |= {name: f"calib_{names[name]}_emulated" for name in ours}
+        inherited = self._inherit(earlier, names) if earlier else {}
         values = {
-            name: self._add(name, names.get(name, name), chosen.get(name))
+            name: self._add(name, names.get(name, name), chosen.get(name), inherited.get(name))
             for name in self._observed.parameter_names
         }
         if (among := score_correlation([*self._priors.values()])) is not None:
@@ -122,6 +136,19 @@ class _Adder:
             pm.Potential("calib_bounds", pt.switch(inside, np.float64(0), -np.inf))
             start_where(self._model.root, self._conditions)
         return values
+
+    def _inherit(self, earlier: InputPrior, labels: dict[str, str]) -> dict[str, Tensor]:
+        """Add the variables that follow an earlier result, and take over its constraint."""
+        stated = self._region.stated
+        carried = Constraint([own for own in earlier.constraint.conditions if own not in stated.conditions])
+        self._region = replace(self._region, stated=stated & carried)
+        self.region |= self._region.to_record() | (
+            {"joint": earlier.joint.to_record()} if earlier.joint else {}
+        )
+        variables = add_jointly(earlier, labels)
+        for name in variables:
+            self.prior_draws[name] = earlier.draws[name][spaced(len(earlier.draws[name]), DRAWS_KEPT)]
+        return variables
 
     @property
     def _prior(self) -> InputPrior:
@@ -152,7 +179,7 @@ class _Adder:
     def _by_name(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if given is not None and not hasattr(given, "items"):
             raise TypeError(
-                f"parameters must be a dict from input names to variables or numbers, not {given!r}."
+                f"parameters must be a dict from input names to variables or numbers, or a result, not {given!r}."
             )
         given = {} if given is None else dict(given.items())
         positions = find_distinct_names(given, self._inputs.names, "input in parameters")
@@ -165,6 +192,8 @@ class _Adder:
         return chosen
 
     def _tidied(self, name: str, value: Any) -> Any:
+        if isinstance(value, InputPrior):
+            return value
         if isinstance(value, list | tuple) and any(isinstance(each, Variable) for each in value):
             return pt.stack(value)
         if isinstance(value, tuple) and len(value) == 2:
@@ -197,10 +226,12 @@ class _Adder:
         is_recorded = isinstance(value, Variable) and value in [*root.free_RVs, *root.deterministics]
         return is_recorded and value.name == self._prefix + name
 
-    def _add(self, name: str, label: str, value: Any) -> Tensor:
+    def _add(self, name: str, label: str, value: Any, inherited: Tensor | None) -> Tensor:
         column = self._inputs.find(name)
         lower, upper = self._inputs.lower[column], self._inputs.upper[column]
-        if value is None:
+        if inherited is not None:
+            variable = inherited
+        elif value is None:
             variable = self._default(name, label, lower, upper)
         elif isinstance(value, Variable):
             variable = self._users(name, label, value, lower, upper)
@@ -270,7 +301,8 @@ def prior_of(inputs: InputSpace, sources: Record, prior_draws: Record, region: R
     whole = [name for name, own in draws.items() if name in inputs.bounds and (own == own.round()).all()]
     constraint = Constraint([*region.get("stated", ()), *region.get("found", ())])
     draws |= {name: own for name, own in fixed.items() if len(own) == 1}
-    return InputPrior(inputs, constraint, draws, whole, region.get("correlation"))
+    joint = JointDensity.from_record(region["joint"]) if "joint" in region else None
+    return InputPrior(inputs, constraint, draws, whole, region.get("correlation"), joint)
 
 
 def to_points(units: list[Tensor], features: Features) -> Tensor:

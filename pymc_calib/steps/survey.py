@@ -52,6 +52,10 @@ def survey(state: State) -> Survey:
         touched = [part.touched_by(changed[at]) for part, at in zip(state.parts, target.slices, strict=True)]
         blocks.append(tuple((part, block) for part, (own, _) in enumerate(touched) for block in own))
         roles.append(max((role for _, role in touched), default=Role.UNSEEN))
+    # Trying finds one mode of a prior, and only the width across a ridge. An earlier posterior says how far it extends.
+    for variable, span in zip(target.own, target.spans, strict=False):
+        if (extent := getattr(variable.tag, "extent", None)) is not None:
+            reaches[:, span] = extent[:, None] - state.position[span]
     centres = state.position[:count] + reaches.mean(axis=0)
     return Survey(centres, (reaches[1] - reaches[0]) / 3, blocks, np.array(roles), target.integer[:count])
 

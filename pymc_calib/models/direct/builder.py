@@ -27,6 +27,7 @@ from pymc_calib.models.direct.search import Search
 from pymc_calib.models.direct.settings import settings_of
 from pymc_calib.models.discrepancy import read_discrepancy
 from pymc_calib.models.distributions import Tensor
+from pymc_calib.models.earlier import with_earlier
 from pymc_calib.models.error_choice import choose_errors, tested_terms
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
@@ -73,7 +74,7 @@ def add_simulator(
     observations: Observations,
     discrepancy: object,
     priors: Priors,
-    given: Mapping[str, Any] | None,
+    given: Any,
     constraint: ConstraintFunction | None,
 ) -> None:
     """Add the parameters, the simulator's outputs, the error model and the record."""
@@ -82,6 +83,7 @@ def add_simulator(
     index = None if description.index is None else OutputIndex.as_grid(description.index)
     # The priors come first, since they say where the simulator may be called.
     experiments = _experiments(observations, inputs)
+    given = with_earlier(given, inputs, experiments.aligned.control_names, observations, model.name)
     stored = add_parameters(model, experiments, given, region)[1]
     rows, row_of = _rows(model, experiments, stored["parameters"])
     settings = settings_of(
