@@ -11,7 +11,7 @@ from scipy.linalg import solve_triangular
 from pymc_calib.learning.layers import Weights
 from pymc_calib.learning.network import Network, Pass, Rows
 from pymc_calib.learning.scales import InputScale, OutputScale
-from pymc_calib.learning.summaries import MOST_MODELLED, Summaries, informative_columns
+from pymc_calib.learning.summaries import MOST_MODELLED, Summaries, few_among_noise, informative_columns
 from pymc_calib.learning.training import held_out, rows_at, tests_of, train
 from pymc_calib.storage.records import Record
 
@@ -327,6 +327,8 @@ def _modelled(
         raise ValueError("Every run gave the same statistics, so they say nothing of the inputs.")
     if len(columns) <= max(MOST_MODELLED, inputs.shape[1] + 2):
         return columns, None, statistics[:, columns]
+    if (few := few_among_noise(inputs, statistics, focus)) is not None:
+        return few, None, statistics[:, few]
     return None, *Summaries.fit(inputs, statistics, focus, shape or statistics.shape[1:])
 
 

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 from scipy.fft import dct
+from scipy.special import chdtri
 
 from pymc_calib.learning.scales import centre_and_spread, squashed
 
@@ -23,6 +24,9 @@ _LAGS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)
 _QUANTILES = np.array([0, 0.02, 0.05, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 0.95, 0.98, 1])
 _FAR_WEIGHT = 0.1  # Runs out of focus need only be told from those in it.
 _LEAST_EXPLAINED = 0.02  # A summary that predicts less of its target adds more error than information.
+_FALSE_ALARMS = (
+    0.01  # The chance that any of the statistics which are only noise is taken to depend on the inputs.
+)
 _MOST_RUNS, _NUMBERS_AT_ONCE = 3000, 2**21
 
 
@@ -45,14 +49,47 @@ def informative_columns(statistics: np.ndarray) -> np.ndarray:
     return varying[np.array(kept[1:]) - 1]
 
 
+def few_among_noise(inputs: np.ndarray, statistics: np.ndarray, focus: np.ndarray) -> np.ndarray | None:
+    """Return the columns that depend on the inputs, if they are few and no summary of the others does.
+
+    Modelled as they are, they keep what a summary would lose, such as the correlation of a few points.
+    """
+    is_telling = _dependence(inputs, statistics, focus) > 0
+    if not 0 < is_telling.sum() <= MOST_MODELLED / 2:
+        return None
+    others = statistics[:, ~is_telling]
+    summaries = Summaries.fit(inputs, others, focus, others.shape[1:])[1]
+    if _dependence(inputs, summaries, focus).max() > _LEAST_EXPLAINED:
+        return None
+    return (telling := np.flatnonzero(is_telling))[informative_columns(statistics[:, telling])]
+
+
+def _dependence(inputs: np.ndarray, statistics: np.ndarray, focus: np.ndarray) -> np.ndarray:
+    """Return the share of each column's variance, or of its size's, that the inputs explain beyond chance."""
+    targets = _targets(inputs, focus)
+    basis = np.linalg.qr(targets - targets.mean(axis=0))[0]
+    centre, spread = _standardiser(statistics, focus)
+    shares = np.zeros(statistics.shape[1])
+    for own in _chunks(statistics.T):
+        standard = ((statistics[:, own] - centre[own]) / spread[own]).clip(-3, 3)
+        for values in (standard, np.abs(standard)):
+            total = np.maximum(len(values) * values.var(axis=0), 1e-300)
+            shares[own] = np.maximum(shares[own], np.square(basis.T @ values).sum(axis=0) / total)
+    return shares - chdtri(basis.shape[1], _FALSE_ALARMS / (2 * len(shares))) / len(inputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Summaries:
-    """A linear map of standardised features. ``entries`` and ``features`` each hold centres and spreads."""
+    """A linear map of standardised features. ``entries`` and ``features`` each hold centres and spreads.
+
+    ``farthest`` is the greatest distance of a run in focus from the features' centre.
+    """
 
     shape: list[int]
     entries: np.ndarray
     features: np.ndarray
     coefficients: np.ndarray
+    farthest: float
 
     @classmethod
     def fit(
@@ -68,6 +105,7 @@ class Summaries:
         for rows in _chunks(features):
             design[rows, 1:] = squashed((features[rows] - standardiser[0]) / standardiser[1])
         del features
+        farthest = math.sqrt(np.vecdot(design, design)[focus].max())
         design *= roots
         variances, axes = np.linalg.eigh(design.T @ design)
         design, targets = design @ axes, _targets(inputs, focus) * roots
@@ -84,13 +122,19 @@ class Summaries:
             for part in (1, 2)
         )
         mixing = _best_combinations(left_out[focus], targets[focus], inputs.shape[1])
-        return cls(list(shape), entries, standardiser, coefficients @ mixing), left_out @ mixing
+        return cls(list(shape), entries, standardiser, coefficients @ mixing, farthest), left_out @ mixing
 
     def __call__(self, statistics: np.ndarray) -> np.ndarray:
-        standard = squashed(
+        return self.coefficients[0] + self._standard(statistics) @ self.coefficients[1:]
+
+    def remoteness(self, statistics: np.ndarray) -> np.ndarray:
+        """Return each row's distance from the features' centre, over that of the farthest run in focus."""
+        return np.linalg.norm(self._standard(statistics), axis=1) / self.farthest
+
+    def _standard(self, statistics: np.ndarray) -> np.ndarray:
+        return squashed(
             (_features(statistics, self.entries, self.shape) - self.features[0]) / self.features[1]
         )
-        return self.coefficients[0] + standard @ self.coefficients[1:]
 
 
 def _standardiser(values: np.ndarray, focus: np.ndarray) -> np.ndarray:

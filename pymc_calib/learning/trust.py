@@ -12,6 +12,8 @@ from pymc_calib.learning.density import LearnedDensity, log_mean
 _LARGEST_RANK_ERROR = 0.15
 _CHANCE_RANK_ERROR = 2.0  # Over √n: chance exceeds it once in 1,500 times.
 _LEAST_TYPICALITY = 1e-5  # So that a thousand honest problems see no refusal.
+_DOUBTFUL_TYPICALITY = 0.01  # Where another test fails too, a misfit is then the likely cause.
+_MOST_REMOTE = 1.5  # Times the farthest run in focus. Summaries alone would hide most kinds of misfit.
 # Members whose posterior means scatter by one sd of the posterior differ by about this much.
 _LARGEST_DISAGREEMENT = 0.4
 _MOST_UNCOVERED = 0.25
@@ -37,11 +39,13 @@ class SelfTest(NamedTuple):
 
     def faults(self) -> list[str]:
         """Return the reasons not to trust the likelihood, each with what to try."""
+        misfit = (
+            f"(p = {self.typicality:.1g}). Check its units and order, widen the prior, add the measurement's noise "
+            "to the simulator, or give a summary that leaves out what the simulator cannot reproduce."
+        )
         if not self.typicality >= _LEAST_TYPICALITY:  # The other figures then rest on extrapolation.
             return [
-                "The observation is unlike anything simulated: no inputs that were tried give such statistics "
-                f"(p = {self.typicality:.1g}). Check its units and order, widen the prior, add the measurement's noise "
-                "to the simulator, or give a summary that leaves out what the simulator cannot reproduce."
+                f"The observation is unlike anything simulated: no inputs that were tried give such statistics {misfit}"
             ]
         found = {
             f"Held-out runs do not follow the learnt density: a statistic's ranks are off by {self.rank_error:.0%}. "
@@ -55,7 +59,10 @@ class SelfTest(NamedTuple):
             f"{self.uncovered:.0%} of the posterior lies beyond the inputs that were simulated. Make more calls there, "
             "or check that the prior is in the right place.": self.uncovered <= _MOST_UNCOVERED,
         }
-        return [fault for fault, is_sound in found.items() if not is_sound]
+        faults = [fault for fault, is_sound in found.items() if not is_sound]
+        if faults and self.typicality < _DOUBTFUL_TYPICALITY:
+            faults.append(f"The cause may be the observation, which the simulator seldom comes near {misfit}")
+        return faults
 
 
 def self_test(
@@ -71,6 +78,8 @@ def self_test(
     # This also covers the statistics that are not modelled, and those beyond a last cell.
     room = 2 * (most - least) + 1e-9 * np.abs(most)
     is_far = ((statistics < least - room) | (statistics > most + room)).any()
+    if density.summaries is not None:
+        is_far |= density.summaries.remoteness(statistics[None])[0] > _MOST_REMOTE
     return SelfTest(
         _rank_error(density.ranks),
         0.0 if is_far else min(map(_chance_of_less, curve.scores(thetas), density.scores, _SHORTEST_TAILS)),

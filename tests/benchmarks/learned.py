@@ -33,7 +33,7 @@ def learnt_model(problems, task, n_calls, seed):
 def measure(problems, task, n_calls, seed):
     """Return the score, the CPU seconds of learning and of sampling, and the least effective size."""
     model, learning = timed(learnt_model, problems, task, n_calls, seed)
-    idata, sampling = timed(pmc.sample, model, cores=1, random_seed=seed, progressbar=False)
+    idata, sampling = timed(pmc.sample, model, chains=2, cores=1, random_seed=seed, progressbar=False)
     draws = idata.posterior["theta"].to_numpy()
     score = problems.c2st(problems.load(task, "reference"), draws.reshape(-1, draws.shape[-1]))
     return score, learning, sampling, smallest_ess([draws])

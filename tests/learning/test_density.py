@@ -11,8 +11,8 @@ from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.learning.density import LearnedDensity
 from pymc_calib.learning.network import Network, Pass, Rows
 from pymc_calib.learning.scales import OutputScale
-from pymc_calib.learning.summaries import Summaries, informative_columns
-from pymc_calib.learning.trust import self_test
+from pymc_calib.learning.summaries import Summaries, few_among_noise, informative_columns
+from pymc_calib.learning.trust import SelfTest, self_test
 from pymc_calib.storage.records import pack, unpack
 
 OBSERVED = np.array([1.0, 1.5, 7.0])
@@ -103,6 +103,8 @@ def test_the_self_test_passes_a_sound_fit_and_names_each_fault(density):
     assert "unlike anything simulated" in faults(observed=[1, 1.5, 8])
     assert "do not follow" in faults(replace(density, ranks=density.ranks**2))
     assert "beyond the inputs" in faults(draws=draws - 2)
+    assert not SelfTest(0, 1e-3, 0, 0).faults()
+    assert "may be the observation" in SelfTest(0, 1e-3, 1, 0).faults()[-1]
     apart = [layer.copy() for layer in density.weights]
     apart[2][:, 1, -1] += 6, -6
     apart[2][:, 1, -2] += 6, 6
@@ -177,6 +179,30 @@ def test_summaries_of_a_long_sample_find_its_mean_and_its_spread():
     sufficient = errors(np.c_[fresh.mean(axis=1), np.log(fresh.std(axis=1))], slice(2000, None))
     assert errors(summaries(fresh), slice(2000, None)) == pytest.approx(sufficient, rel=0.08)
     assert errors(left_out, slice(2000)) == pytest.approx(sufficient, rel=0.08)
+
+
+def test_a_few_statistics_are_picked_from_noise_unless_the_rest_says_something():
+    rng, focus = np.random.default_rng(8), np.ones(2000, bool)
+    inputs, outputs = rng.normal(size=(2000, 2)), rng.normal(size=(2000, 40))
+    outputs[:, 3] += inputs[:, 0]
+    outputs[:, 9] *= np.exp(inputs[:, 1] / 2)
+    assert few_among_noise(inputs, outputs, focus).tolist() == [3, 9]
+    # The second input now also sets a correlation, which no single entry shows.
+    memory = 0.8 * np.tanh(inputs[:, 1])
+    for at in range(11, 40):
+        outputs[:, at] = memory * outputs[:, at - 1] + np.sqrt(1 - memory**2) * outputs[:, at]
+    assert few_among_noise(inputs, outputs, focus) is None
+
+
+def test_a_misfit_that_the_summaries_hide_is_refused():
+    rng = np.random.default_rng(9)
+    thetas = rng.uniform(-2, 2, (1000, 1))
+    with one_blas_thread():
+        density = LearnedDensity.fit(thetas, rng.normal(thetas, 3, (1000, 100)), rng, rough=True)
+    draws, observed = rng.normal(0, 0.3, (200, 1)), rng.normal(0, 3, 100)
+    assert not self_test(density, observed, draws, rng).faults()
+    ringing = observed + 12 * (-1) ** np.arange(100)
+    assert "unlike anything simulated" in self_test(density, ringing, draws, rng).faults()[0]
 
 
 def test_too_few_runs_and_constant_ones_are_refused():
