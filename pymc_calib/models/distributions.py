@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.continuous import PositiveContinuous
+from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
 from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
 from pymc.pytensorf import normalize_rng_param
@@ -138,8 +138,7 @@ class _LogNormalRV(FromQuantile):
 
     @staticmethod
     def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
-        centre, spread = parameters
-        return pt.exp(centre + spread * np.sqrt(2) * pt.erfinv(2 * probability - 1))
+        return pt.exp(_normal_quantile(probability, *parameters))
 
 
 class LogNormal(_OfFloats, PositiveContinuous):
@@ -152,4 +151,39 @@ class LogNormal(_OfFloats, PositiveContinuous):
         return pt.exp(centre)
 
     def logp(value: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
-        return -(((pt.log(value) - centre) / spread) ** 2) / 2 - pt.log(value * spread * np.sqrt(2 * np.pi))
+        return _normal_logp(pt.log(value), centre, spread) - pt.log(value)
+
+
+@printed_as("LogitNormal")
+class _LogitNormalRV(FromQuantile):
+    stored_name = "_LogitNormalRV"
+    name = "logit_normal"
+    extended_signature = _signature(2)
+
+    @staticmethod
+    def quantile(probability: Tensor, *parameters: Tensor) -> Tensor:
+        return pt.sigmoid(_normal_quantile(probability, *parameters))
+
+
+class LogitNormal(_OfFloats, UnitContinuous):
+    """It is sampled as its log odds. PyMC's has no transform, which leaves a sampler a spike against a wall."""
+
+    rv_type = _LogitNormalRV
+    rv_op = _LogitNormalRV.rv_op
+
+    def support_point(rv: Tensor, size: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+        return pt.sigmoid(centre)
+
+    def logp(value: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+        low, high = pt.log(value), pt.log1p(-value)
+        return pt.switch(
+            (value > 0) & (value < 1), _normal_logp(low - high, centre, spread) - low - high, -np.inf
+        )
+
+
+def _normal_quantile(probability: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+    return centre + spread * np.sqrt(2) * pt.erfinv(2 * probability - 1)
+
+
+def _normal_logp(value: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+    return -(((value - centre) / spread) ** 2) / 2 - pt.log(spread * np.sqrt(2 * np.pi))

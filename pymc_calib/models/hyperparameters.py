@@ -12,7 +12,7 @@ from pytensor.graph.basic import Constant, Variable
 from pymc_calib.data.pairing import in_order
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.gp.conditioned import NUGGET, RESIDUAL, VARIANCE
-from pymc_calib.models.distributions import LogNormal, Tensor
+from pymc_calib.models.distributions import LogitNormal, LogNormal, Tensor
 from pymc_calib.models.error_form import NormalPrior
 from pymc_calib.models.graphs import check_fits, is_distribution, refuse_foreign, resized, static_shape
 from pymc_calib.models.observation_model import ObservationModel
@@ -134,10 +134,8 @@ class Hyperparameters:
     def _normal(self, name: str, prior: NormalPrior, dims: tuple[str, ...]) -> Tensor:
         """Return a new variable as a vector. With no ``dims``, the variable itself is one number."""
         centre, spread = (np.broadcast_to(own, prior.centre.shape)[... if dims else 0] for own in prior[:2])
-        if prior.is_share:
-            variable = pm.LogitNormal(f"calib_{name}", centre, spread, dims=dims or None)
-        else:
-            variable = LogNormal(f"calib_{name}", centre, spread, dims=dims or None)
+        kind = LogitNormal if prior.is_share else LogNormal
+        variable = kind(f"calib_{name}", centre, spread, dims=dims or None)
         self.sources[name] = variable.name
         return pt.atleast_1d(variable)
 
