@@ -130,6 +130,9 @@ class GPEmulator(ForwardModel):
 
     def moments(self, points: np.ndarray) -> list[Gaussian]:
         shape = (len(self.hyper), *points.shape[:2])
+        if shape[2] == 1 < shape[1]:
+            pairs = np.array([process.marginal(points[:, 0]) for process in self._processes])
+            return [Gaussian(pairs[:, 0, :, None].copy(), pairs[:, 1, :, None, None].copy())]
         mean, covariance = np.empty(shape), np.empty((*shape, shape[-1]))
         for latent, process in enumerate(self._processes):
             mean[latent], covariance[latent] = process.conditional(points)

@@ -53,6 +53,10 @@ class Component:
     def columns(self) -> np.ndarray:
         return np.ascontiguousarray(self.points.T)
 
+    @cached_property
+    def warped(self) -> np.ndarray:
+        return self.kernel.warp(self.points)
+
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, points=self.points[rows], weights=self.weights[rows], noise=self.noise[rows])
 
@@ -107,22 +111,23 @@ class ConditionedGP:
 
     def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and variance at each of ``points`` (n, features)."""
+        warped = self._kernel.warp(points)
         if self._suits_tiles(points):
-            mean, explained = self._moments_by_tiles(points)
+            mean, explained = self._moments_by_tiles(warped)
         # Multiplying by the inverse is faster than solving, once there are enough points to pay for it.
         elif len(points) > 2 * len(self._whitened):
-            mean, explained = self._moments_by_inverse(points)
+            mean, explained = self._moments_by_inverse(warped)
         else:
             cross = self._whitened_cross(points)
             mean, explained = cross @ self._whitened, np.vecdot(cross, cross)
-        variance = self._kernel.diagonal(self.hyper[VARIANCE], points) - explained
+        variance = self._kernel.unwarped.diagonal(self.hyper[VARIANCE], warped) - explained
         return mean, variance.clip(min=0) + nugget_of(self.hyper)
 
     def _suits_tiles(self, points: np.ndarray) -> bool:
         return len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE
 
     def _moments_by_tiles(self, points: np.ndarray) -> np.ndarray:
-        """Return the mean at each point, and the variance that the runs explain."""
+        """Return the mean at each of the warped ``points``, and the variance that the runs explain."""
         crosses = (self._cross_by_run(points[chunk]) for chunk in _chunks(len(points), len(self._whitened)))
         return np.hstack([whitened_products(self._factor.T, cross, self._whitened) for cross in crosses])
 
@@ -202,12 +207,12 @@ class ConditionedGP:
     def _cross(self, points: np.ndarray) -> np.ndarray:
         return self._kernel.between(*self._shape, points, self.component.columns)
 
-    def _cross_by_run(self, points: np.ndarray) -> np.ndarray:
-        return self._kernel.between(*self._shape, self.component.points, points.T.copy())
+    def _cross_by_run(self, warped: np.ndarray) -> np.ndarray:
+        return self._kernel.unwarped.between(*self._shape, self.component.warped, warped.T.copy())
 
     def _whitened_cross(self, points: np.ndarray) -> np.ndarray:
         if self._suits_tiles(points):
-            return whiten_columns(self._factor.T, self._cross_by_run(points))
+            return whiten_columns(self._factor.T, self._cross_by_run(self._kernel.warp(points)))
         return _solve(self._factor, self._cross(points))
 
     def _twice_own_adjoint(self) -> np.ndarray:

@@ -68,6 +68,11 @@ class Kernel:
         """Return the points between which distances are measured."""
         return points
 
+    @property
+    def unwarped(self) -> "Kernel":
+        """The kernel of the points that :meth:`warp` returns."""
+        return self
+
     def between(
         self, beta: np.ndarray, variance: float, points: np.ndarray, columns: np.ndarray, upper: bool = False
     ) -> np.ndarray:

@@ -51,6 +51,10 @@ class WarpedKernel(Kernel):
     def warp(self, points: np.ndarray) -> np.ndarray:
         return warped(points.reshape(-1, points.shape[-1]), self._rates, 0).reshape(points.shape)
 
+    @property
+    def unwarped(self) -> Kernel:
+        return self._kernel
+
     def _with_slopes(self, points: np.ndarray) -> np.ndarray:
         return warped(points.reshape(-1, points.shape[-1]), self._rates, 1).reshape(2, *points.shape)
 
@@ -68,9 +72,6 @@ class WarpedKernel(Kernel):
 
     def within(self, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray) -> np.ndarray:
         return self._kernel.within(beta, variance, nugget, self.warp(points))
-
-    def diagonal(self, variance: float, points: np.ndarray) -> np.ndarray | float:
-        return self._kernel.diagonal(variance, self.warp(points))
 
     def pull_back_between(
         self,
