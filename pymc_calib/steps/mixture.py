@@ -40,17 +40,21 @@ class Mixture:
         )
 
     def _whitened(self, points: np.ndarray) -> np.ndarray:
-        return (points - self.centres[:, None]) @ self._inverses.transpose(0, 2, 1)
+        """Return (components, coordinates, points): NumPy is quickest along a long last axis."""
+        return self._inverses @ (points.T.copy() - self.centres[..., None])
 
     def _log_parts(self, whitened: np.ndarray) -> np.ndarray:
         return self._log_heights[:, None] - (DEGREES + self.size) / 2 * np.log1p(
-            np.vecdot(whitened, whitened) / DEGREES
+            np.einsum("kdn,kdn->kn", whitened, whitened) / DEGREES
         )
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """Return it for each row, up to a constant that depends only on the dimension."""
         parts = self._log_parts(self._whitened(points))
-        return parts[0] if len(parts) == 1 else np.logaddexp.reduce(parts, axis=0)
+        if len(parts) == 1:
+            return parts[0]
+        highest = parts.max(axis=0)
+        return highest + np.log(np.exp(parts - highest).sum(axis=0))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         chosen = _choose(np.broadcast_to(self.weights[:, None], (len(self.weights), count)), rng)
@@ -70,7 +74,7 @@ class Mixture:
         if len(whitened) > 1:
             parts = self._log_parts(whitened)
             chosen = _choose(np.exp(parts - parts.max(axis=0)), rng)
-        own = whitened[chosen, np.arange(len(points))]
+        own = whitened[chosen, :, np.arange(len(points))]
         spread = np.sqrt((DEGREES + np.vecdot(own, own)) / rng.chisquare(DEGREES + self.size, len(points)))
         moved = np.sqrt(1 - steps**2) * own.T + steps * spread * rng.standard_normal(own.T.shape)
         return self.centres[chosen] + np.matvec(self.factors[chosen], moved.T)
@@ -131,7 +135,7 @@ def _split(mixture: Mixture, points: np.ndarray, rng: np.random.Generator) -> np
     """Share each component's points between two, along the direction in which they look most like two heaps."""
     halves = []
     for share, whitened, centre in zip(
-        _responsibilities(mixture, points), mixture._whitened(points), mixture.centres, strict=True
+        _responsibilities(mixture, points), mixture._whitened(points).mT, mixture.centres, strict=True
     ):
         axes = np.linalg.eigh((share * np.vecdot(whitened, whitened) * whitened.T) @ whitened)[1]
         along = np.hstack([whitened @ axes, points - centre])
@@ -146,13 +150,13 @@ def _split(mixture: Mixture, points: np.ndarray, rng: np.random.Generator) -> np
 
 
 def _refined(points: np.ndarray, shares: np.ndarray, floor: np.ndarray, rounds: int = _EM_ROUNDS) -> Mixture:
-    size = points.shape[1]
+    size, columns = points.shape[1], points.T.copy()
     for done in range(1, rounds + 1):
         counts = shares.sum(axis=1)
         shares, counts = (own[counts >= min(2.0, counts.max())] for own in (shares, counts))
         centres = shares @ points / counts[:, None]
-        gaps = points - centres[:, None]
-        scatters = (shares[..., None] * gaps).transpose(0, 2, 1) @ gaps
+        gaps = columns - centres[..., None]
+        scatters = (shares[:, None] * gaps) @ gaps.mT
         # Few points make a covariance too thin: pull each towards the pooled one, and that towards its diagonal.
         pooled = scatters.sum(axis=0) / len(points)
         doubt = min(1.0, (2 * size / len(points)) ** 4)

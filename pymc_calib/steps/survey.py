@@ -1,4 +1,4 @@
-"""What each coordinate touches and how far its prior reaches, found by trying. Only speed depends on it."""
+"""What each coordinate touches and how far its prior reaches, found by trying."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
 from pymc_calib.steps.likelihood import Role
 from pymc_calib.steps.target import State
@@ -14,6 +15,7 @@ from pymc_calib.steps.target import State
 type BlockName = tuple[int, int]
 
 _DROP = 2.0  # A normal's log density has fallen this far at two sds.
+_SCAN, _LOWEST_PEAK = logit(np.linspace(0, 1, 502)[1:-1]), 30.0
 _MOST_DOUBLINGS = 40  # Covers scales from 1e-12 to 1e12.
 
 
@@ -56,8 +58,19 @@ def survey(state: State) -> Survey:
     for variable, span in zip(target.own, target.spans, strict=False):
         if (extent := getattr(variable.tag, "extent", None)) is not None:
             reaches[:, span] = extent[:, None] - state.position[span]
+    for coordinate in np.flatnonzero(target.is_bounded[:count]) if not target.simulators else ():
+        if not blocks[coordinate] and len(peaks := _peaks(state, coordinate)) > 1:
+            ends = np.append(peaks - state.position[coordinate], reaches[:, coordinate])
+            reaches[:, coordinate] = ends.min(), ends.max()
     centres = state.position[:count] + reaches.mean(axis=0)
     return Survey(centres, (reaches[1] - reaches[0]) / 3, blocks, np.array(roles), target.integer[:count])
+
+
+def _peaks(state: State, coordinate: int) -> np.ndarray:
+    """Return the modes of a bounded coordinate's prior. Trying outwards stops at the first valley."""
+    logp = np.nan_to_num(state.values_many(np.array([coordinate]), _SCAN[:, None])[:, 0], nan=-math.inf)
+    is_peak = (logp[1:-1] > np.maximum(logp[:-2], logp[2:])) & (logp[1:-1] > logp.max() - _LOWEST_PEAK)
+    return _SCAN[1:-1][is_peak]
 
 
 def reach(fall: Callable[[float], float], side: int) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -9,8 +10,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.exceptions import SamplingError
+from pymc.logprob.transforms import IntervalTransform
+from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import graph_replace
+from pytensor.graph.replace import clone_replace, graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
 
 from pymc_calib.models.abc.learned import learned_terms
 from pymc_calib.models.likelihood import likelihood_terms
@@ -18,6 +22,7 @@ from pymc_calib.simulators.pymc_private import DirectFunction
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.learned import SECONDS_PER_POINT, Learned, LearnedPart
 from pymc_calib.steps.likelihood import Part, seconds_per_point
+from pymc_calib.steps.tape import Tape, UnsupportedError
 
 type Point = Mapping[str, np.ndarray]
 # Terms of the log density, each under the random variable or the Potential that it belongs to.
@@ -51,10 +56,14 @@ class Target:
         ]
         self.size, self.n_own = sum(self.sizes), sum(self.sizes[: len(self.own)])
         self.integer = np.repeat([is_integer(var) for var in self.variables], self.sizes)
+        transforms = (model.rvs_to_transforms[model.values_to_rvs[var]] for var in self.variables)
+        self.is_bounded = np.repeat([isinstance(own, IntervalTransform) for own in transforms], self.sizes)
         self.has_integers = bool(self.integer.any())
         self._compile_density(model)
 
     def _compile_density(self, model: pm.Model) -> None:
+        self._gates: list[DirectFunction]
+        self._function: DirectFunction | Tape
         apart = self._set_apart(model)
         self.likelihoods = [
             node.op.likelihood for term, node in likelihood_terms(model).items() if term in apart
@@ -69,8 +78,34 @@ class Target:
         *gates, last = in_stages(model, terms)
         if not self.simulators:  # Then one graph is quickest, and only an integer needs checking before it.
             gates, last = gates[:1], terms
+        if (
+            (self.likelihoods or self.learned)
+            and not self.simulators
+            and (tape := self._taped(model, terms, inputs))
+        ):
+            self._gates, self._function = [], tape
+            return
         self._gates = [self.compile([total(gate.values())]) for gate in gates if gate]
         self._function = self.compile(self._outputs(model, terms, total(last.values()), inputs))
+
+    def _taped(self, model: pm.Model, terms: Terms, inputs: list[Variable]) -> Tape | None:
+        """Return the graph as a tape, if it can be one. That indexes by no variable, so it needs no gate."""
+        places = {
+            var: np.arange(span.start, span.stop).reshape(shape)
+            for var, span, shape in zip(self.variables, self.spans, self.shapes, strict=True)
+        }
+        # Data may be changed between runs, but a length may not.
+        lengths = {
+            own: own.get_value() for own in model.dim_lengths.values() if isinstance(own, SharedVariable)
+        }
+        # Unrewritten, a prior underflows only where it is negligible, but other terms may be of any size.
+        priors = [term for owner, term in terms.items() if owner in model.free_RVs]
+        if others := [term for term in terms.values() if term not in priors]:
+            others = rewrite_graph(clone_replace(others), include=("canonicalize", "stabilize"))
+        graph, *more = self._outputs(model, terms, total([*priors, *others]), inputs)
+        with suppress(UnsupportedError):
+            return None if more else Tape(graph, self.size, places, lengths)
+        return None
 
     def _set_apart(self, model: pm.Model) -> dict[Variable, Variable]:
         """Return the terms that the graph leaves out, each with the vector that it depends on."""
@@ -117,6 +152,12 @@ class Target:
                 outputs[0][0] = math.nan
         return outputs
 
+    def values_over(self, positions: np.ndarray) -> np.ndarray:
+        """Return the first of :meth:`outputs_at` for each row."""
+        if self._gates or self.simulators:
+            return np.array([outputs[0] for outputs in map(self.outputs_at, positions)])
+        return self._function.over(positions)
+
     def position_of(self, point: Point) -> np.ndarray:
         return np.concatenate([point[var.name] for var in self.variables], axis=None, dtype=float)
 
@@ -162,16 +203,22 @@ class State:
             return self.partial_logp
         return self.partial_logp + sum(part.observed_logp for part in self.parts)
 
-    def moved(self, coordinates: np.ndarray | int, values: np.ndarray | float) -> "State":
+    def moved(
+        self, coordinates: np.ndarray | int, values: np.ndarray | float, logp: float | None = None
+    ) -> "State":
+        """Return the state with other values. A ``logp`` from a batch spares its evaluation, but rounds otherwise."""
         position = self.position.copy()
         position[coordinates] = values
-        return State(self.target, position, self)
+        state = State(self.target, position, self)
+        if logp is not None:
+            state.logp = logp
+        return state
 
     def values_many(self, coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return ``values`` with each of the ``rows`` in place of some coordinates."""
         positions = np.tile(self.position, (len(rows), 1))
         positions[:, coordinates] = rows
-        return np.array([outputs[0] for outputs in map(self.target.outputs_at, positions)])
+        return self.target.values_over(positions)
 
     def logp_many(self, coordinates: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return the log density with each of the ``rows`` in place of some coordinates."""

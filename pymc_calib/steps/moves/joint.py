@@ -11,6 +11,7 @@ from pymc_calib.steps.likelihood import Role
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.mixture import Mixture, fit_mixture
 from pymc_calib.steps.moves.base import Move
+from pymc_calib.steps.moves.scale import from_scores, to_scores
 from pymc_calib.steps.population import fallback_variances, mutate, search
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
@@ -26,12 +27,22 @@ _REFERENCE_SHARE = 0.04  # Some proposals always come from the whole prior, so t
 _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04, 4e-4
 # An iteration takes about this long besides its batch. Beyond it, a fresh point costs more than it is worth.
 _OVERHEAD = 2e-3
+# A move that is alone makes several iterations from one batch: one of about so many seconds, if that spares calls.
+_STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.02, 64, 8
+_EASY_BATCH = (
+    12  # If so few proposals are enough, fitting a posterior that has not changed again gains little.
+)
 
 
 def joint_coordinates(survey: Survey) -> np.ndarray:
     """Return all that touch no block or, if they are too many, those among them most likely to have modes."""
     choices = (np.flatnonzero(survey.is_cheap & (survey.roles >= role)) for role in Role)
     return next((own for own in choices if len(own) <= _MOST_COORDINATES), np.empty(0, dtype=int))
+
+
+def covers_all(state: State, coordinates: np.ndarray) -> bool:
+    """Whether a joint move of these leaves nothing for another move, or another step."""
+    return len(coordinates) == state.target.size and not state.target.integer.any()
 
 
 @dataclass(eq=False)
@@ -44,7 +55,11 @@ class JointMove(Move):
     and crosses between modes.
 
     ``reference`` covers the prior, and ``fitted`` the posterior. ``stuck`` is the recent share of iterations that
-    reached no fresh point.
+    reached no fresh point. These and all the points that it keeps are on the scale of ``scale.py``, for the coordinates
+    at ``bounded``.
+
+    Where nothing else changes the position, the move ``is_alone``, and one batch serves a stretch of iterations.
+    ``ahead`` has a row for the last iteration and for each that is to come: its point, log density and acceptance.
     """
 
     name = "joint"
@@ -58,6 +73,9 @@ class JointMove(Move):
     is_costly: bool = stored("is_costly")
     step: float = stored("step", default=0.5)
     stuck: float = stored("stuck", default=0.0)
+    bounded: np.ndarray = stored("bounded", default_factory=lambda: np.empty(0, dtype=int))
+    is_alone: bool = stored("is_alone", default=False)
+    ahead: np.ndarray = stored("ahead", default_factory=lambda: np.empty((0, 0)))
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
@@ -69,15 +87,23 @@ class JointMove(Move):
             state = moved if moved.logp > -math.inf else state
         if not (size := len(own)):
             return state, []
-        reference = Mixture.single(survey.centres[own], np.diag(survey.scales[own] ** 2))
+        bounded = np.flatnonzero(state.target.is_bounded[own])
+        ends = to_scores(survey.centres[own] + np.outer([-1.5, 1.5], survey.scales[own]), bounded)
+        reference = Mixture.single(ends.mean(axis=0), np.diag((np.ptp(ends, axis=0) / 3) ** 2))
         count = int(np.clip(_POPULATION_BUDGET / seconds, 20 + 10 * size, min(300 + 60 * size, 1200)))
-        n_scouts, log_densities = 1 + int(_SCOUT_BUDGET / seconds), partial(state.logp_many, own)
-        population, fitted = search(log_densities, reference, state.position[own], count, n_scouts, rng)
-        fewest, is_costly = float(np.clip(_FREE_BUDGET / seconds, 3, 16)), seconds > 1e-3
+        n_scouts, log_densities = (
+            1 + int(_SCOUT_BUDGET / seconds),
+            partial(_log_densities, state, own, bounded),
+        )
+        start = to_scores(state.position[own], bounded)
+        population, fitted = search(log_densities, reference, start, count, n_scouts, rng)
+        is_alone, is_costly = covers_all(state, own), seconds > 1e-3
+        fewest = 3.0 if is_alone else float(np.clip(_FREE_BUDGET / seconds, 3, 16))
         most = float(np.clip(_BATCH_BUDGET / seconds / (1 + is_costly), 5, 400))
-        batch, history = max(fewest, min(3.0 * size, most)), np.empty((0, size))
+        batch, history = max(fewest, min((1.0 if is_alone else 3.0) * size, most)), np.empty((0, size))
         move = cls(own, population, reference, fitted, history, batch, [fewest, most], is_costly)
-        moved = state.moved(own, population[rng.integers(len(population))])
+        move.bounded, move.is_alone = bounded, is_alone
+        moved = state.moved(own, from_scores(population[rng.integers(len(population))], bounded)[0])
         return moved if moved.logp > -math.inf else state, [move]
 
     def __post_init__(self) -> None:
@@ -90,23 +116,44 @@ class JointMove(Move):
 
     def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
         """Return the next state, and the share of the fresh proposals that were accepted."""
-        mixture, count = self._mixture, round(self.batch)
-        start = state.position[None, self.coordinates]
-        local = self._local_proposals(start, 1 + count // 5, rng)
-        points, n_local = np.vstack([start, local, mixture.draw(count, rng)]), len(local)
-        logp = np.append(state.logp, state.logp_many(self.coordinates, points[1:]))
-        weights, visited = (logp - mixture.log_density(points)).tolist(), [0]
-        for proposal, slack in enumerate(rng.exponential(size=len(points) - 1).tolist(), 1):
-            visited.append(proposal if weights[proposal] + slack > weights[visited[-1]] else visited[-1])
-        accepted = np.diff(visited) > 0
-        if visited[-1] and (moved := state.moved(self.coordinates, points[visited[-1]])).logp > -math.inf:
+        here = state.position[self.coordinates]
+        if self.is_alone and len(self.ahead) and self.ahead[0, :-2].tobytes() != here.tobytes():
+            self.is_alone = False
+        is_left = self.is_alone and len(self.ahead) > 1
+        self.ahead = self.ahead[1:] if is_left else self._stretch(state, phase, rng)
+        point, (logp, acceptance) = self.ahead[0, :-2], self.ahead[0, -2:].tolist()
+        if self.is_alone:
+            return state.moved(self.coordinates, point, logp), acceptance
+        # Other moves need the density as one point gives it, to the bit.
+        if (point != here).any() and (moved := state.moved(self.coordinates, point)).logp > -math.inf:
             state = moved
+        return state, acceptance
+
+    def _stretch(self, state: State, phase: Phase, rng: np.random.Generator) -> np.ndarray:
+        """Run through one batch, and return a row for each of its iterations."""
+        mixture, count = self._mixture, round(self.batch)
+        seconds, most = (
+            count * state.target.seconds_per_point,
+            _MOST_IN_WARM_UP if phase.rate else _MOST_IN_A_STRETCH,
+        )
+        length = max(1, min(int(_STRETCH_BUDGET / seconds), most)) if self.is_alone else 1
+        start = to_scores(here := state.position[None, self.coordinates], self.bounded)
+        local = self._local_proposals(start, 1 + count // 5, rng)
+        points, n_local = np.vstack([start, local, mixture.draw(length * count, rng)]), len(local)
+        rows, log_jacobians = from_scores(points, self.bounded)
+        rows[:1] = here
+        if self.is_alone:
+            logp = state.logp_many(self.coordinates, rows)
+        else:
+            logp = np.append(state.logp, state.logp_many(self.coordinates, rows[1:]))
+        visited = _visited(logp + log_jacobians - mixture.log_density(points), rng)
+        accepted, stops = np.diff(visited) > 0, visited[n_local + count :: count]
+        acceptances = accepted[n_local:].reshape(length, count).mean(axis=1)
         if phase.rate:
-            seconds = count * state.target.seconds_per_point
-            self._adapt(phase.rate, accepted[:n_local], seconds, is_stuck=not accepted[n_local:].any())
+            self._adapt(phase.rate, accepted[:n_local], seconds, acceptances == 0)
             stride = 1 + count // _REMEMBERED_PER_ITERATION
             self.history = extended(self.history, points[visited[(len(visited) - 1) % stride :: stride]])
-        return state, accepted[n_local:].mean()
+        return np.column_stack([rows[stops], logp[stops], acceptances])
 
     def _local_proposals(self, start: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         if self.batch < 1.5 * self.batch_range[0] and rng.random() > _LOCAL_SHARE_WHEN_EASY:
@@ -116,20 +163,22 @@ class JointMove(Move):
             np.repeat(self._mixture.perturb(start, step, rng), count, axis=0), step, rng
         )
 
-    def _adapt(self, rate: float, local_accepted: np.ndarray, seconds: float, *, is_stuck: bool) -> None:
+    def _adapt(self, rate: float, local_accepted: np.ndarray, seconds: float, is_stuck: np.ndarray) -> None:
         if len(local_accepted):
             self.step = min(
                 self.step * math.exp(rate * (local_accepted.mean() - _TARGET_LOCAL_ACCEPTANCE)), 0.7
             )
         # The share of iterations that may fail to reach a fresh point.
         patience = 0.2 if self.is_costly else min(0.03 * max(seconds / _OVERHEAD, 1.0), 0.2)
-        batch = self.batch * math.exp(max(rate, 0.3) * (is_stuck - patience))
+        batch = self.batch * math.exp(min(max(rate, 0.3) * (is_stuck - patience).sum(), 1.0))
         self.batch = min(max(batch, self.batch_range[0]), self.batch_range[1])
-        self.stuck += 0.05 * (is_stuck - self.stuck)
+        self.stuck += 0.05 * float((is_stuck - self.stuck).sum())
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """The population keeps every mode in view, and the history adds how they shift with the hyperparameters."""
-        log_densities = partial(state.logp_many, self.coordinates)
+        if self.is_alone and self.batch <= _EASY_BATCH:
+            return
+        log_densities = partial(_log_densities, state, self.coordinates, self.bounded)
         logp = log_densities(self.population)
         if (alive := logp > -math.inf).any():
             points, moves = self.population[alive], 1 + len(self.coordinates) // 2
@@ -140,3 +189,18 @@ class JointMove(Move):
         points = np.vstack([self.population, self.history])
         self.fitted = fit_mixture(points, fallback_variances(self.reference), rng)
         self.__post_init__()
+
+
+def _log_densities(
+    state: State, coordinates: np.ndarray, bounded: np.ndarray, points: np.ndarray
+) -> np.ndarray:
+    rows, log_jacobians = from_scores(points, bounded)
+    return state.logp_many(coordinates, rows) + log_jacobians
+
+
+def _visited(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return where an independence sampler stands, from the first point on, after each of the others is proposed."""
+    weights, visited = log_weights.tolist(), [0]
+    for proposal, slack in enumerate(rng.exponential(size=len(weights) - 1).tolist(), 1):
+        visited.append(proposal if weights[proposal] + slack > weights[visited[-1]] else visited[-1])
+    return np.array(visited)

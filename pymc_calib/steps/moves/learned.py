@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from pymc_calib.steps.mixture import Mixture, fit_mixture
-from pymc_calib.steps.moves.joint import JointMove, joint_coordinates
+from pymc_calib.steps.moves.joint import JointMove, covers_all, joint_coordinates
 from pymc_calib.steps.population import fallback_variances
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
@@ -33,6 +33,7 @@ class LearnedJointMove(JointMove):
         fitted = fit_mixture(population, fallback_variances(reference), rng)
         history, batch = np.empty((0, len(own))), _BATCH_RANGE[0]
         move = cls(own, population, reference, fitted, history, batch, _BATCH_RANGE, False)
+        move.is_alone = covers_all(state, own)
         return state.moved(own, population[rng.integers(len(population))]), [move]
 
 

@@ -164,6 +164,15 @@ def test_every_chain_finds_both_modes_in_proportion(tune):
     np.testing.assert_allclose(shares, prior.pdf(0.7) / prior.pdf([0.7, -0.7]).sum(), atol=0.05)
 
 
+def test_every_chain_finds_both_modes_of_a_prior():
+    modes = pm.Normal.dist([-1.0, 3.0], 0.01)
+    chosen = {"theta": pm.Mixture.dist([0.3, 0.7], modes)}
+    vague = pmc.Observations([1.0], sd=1e4, controls={"x": [1]})
+    model = pmc.calibration_model(LINE, vague, parameters=chosen, discrepancy=None)
+    shares = (sample_quietly(model, chains=3).posterior["theta"] > 1).mean("draw")
+    np.testing.assert_allclose(shares, 0.7, atol=0.07)
+
+
 def test_a_thin_ring_is_covered_evenly():
     ensemble = ensemble_of(lambda a, b: a**2 + b**2, {"a": (-1, 1), "b": (-1, 1)}, 40)
     model = calibration_model(ensemble, pmc.Observations([0.5], sd=0.005), priors=EXACT_ERRORS)

@@ -5,11 +5,12 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import stats
+from scipy import special, stats
 
 import pymc_calib as pmc
 from pymc_calib.gp.components import ComponentGPs
 from pymc_calib.steps.mixture import Mixture, fit_mixture
+from pymc_calib.steps.moves.scale import from_scores, to_scores
 from pymc_calib.steps.population import search
 from pymc_calib.steps.survey import survey
 from pymc_calib.steps.target import State, Target
@@ -90,6 +91,38 @@ def test_the_step_works_in_pymcs_own_loop(model, step):
     one, two = (pm.sample(10, cores=cores, **options) for cores in (1, 2))
     xr.testing.assert_equal(one.posterior["t0"], two.posterior["t0"])
     assert pmc.Emulator(one).predict([[0.5] * 3])["mean"].shape == (1, 9)
+
+
+def fixed_model():
+    return make_case(n_components=2).model(hyperparameters="mode", discrepancy=None)
+
+
+@pytest.mark.slow
+def test_iterations_that_are_made_ahead_resume_and_have_their_own_density(tmp_path):
+    model, options = fixed_model(), {"tune": 30, "chains": 1}
+    sample_quietly(model, draws=11, checkpoint=tmp_path, **options)
+    resumed, whole = (sample_quietly(model, draws=90, checkpoint=own, **options) for own in (tmp_path, None))
+    for group in ("posterior", "sample_stats"):
+        xr.testing.assert_equal(resumed[group].to_dataset(), whole[group].to_dataset())
+    step, logp = pmc.CalibrationStep(model=model), model.compile_logp(mode="FAST_COMPILE")
+    point = model.initial_point()
+    for _ in range(5):
+        point, (statistics,) = step.step(point)
+        assert statistics["lp"] == pytest.approx(logp(point), rel=1e-8)
+    (move,) = step._memory.moves["joint"]
+    assert len(move.ahead) > 1
+    step.step(model.initial_point())
+    assert not move.is_alone
+
+
+def test_scores_invert_and_have_their_jacobian():
+    rows, bounded = np.random.default_rng(0).normal(0, 5, (50, 3)), np.array([0, 2])
+    scores = to_scores(rows, bounded)
+    back, log_jacobians = from_scores(scores, bounded)
+    np.testing.assert_allclose(back, rows)
+    slopes = (from_scores(scores + 1e-6, bounded)[0] - from_scores(scores - 1e-6, bounded)[0]) / 2e-6
+    np.testing.assert_allclose(log_jacobians, np.log(slopes).sum(axis=1), atol=1e-7)
+    np.testing.assert_allclose(scores[:, 0], stats.norm.ppf(special.expit(rows[:, 0])), rtol=0.01)
 
 
 def test_a_start_with_no_density_is_named():
