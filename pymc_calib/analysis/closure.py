@@ -28,7 +28,7 @@ from pymc_calib.storage.progress import ProgressDisplay
 # A refit loses about this share of the runs, unless that would take more than the usual number of folds.
 _SHARE_LEFT_OUT = 0.1
 # The population, and what each parameter adds to it. A rank is then known to about 0.03.
-_POINTS, _POINTS_PER_PARAMETER = 200, 20
+_POINTS, _POINTS_PER_PARAMETER, _PRIOR_POINTS = 200, 20, 2048
 # An input counts as evenly spread unless Kolmogorov's test rejects that at 1%.
 _UNEVEN = 1.63
 _KNOTS, _BINS, _RAKED_POINTS, _RAKINGS = 257, 8, 8192, 40
@@ -158,6 +158,10 @@ def _bins(shares: np.ndarray) -> np.ndarray:
     return (shares * _BINS).astype(int).clip(max=_BINS - 1)
 
 
+def _tilted(tilt: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return tilt[np.arange(len(tilt)), _bins(shares)].sum(axis=1)
+
+
 def _as_measured(
     fit: Fit, forward: ForwardModel, row: int, rng: np.random.Generator
 ) -> ObservationModel | None:
@@ -201,11 +205,11 @@ def _posterior(
     observed: ObservationModel | None, prior: InputPrior, tilt: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Return points of the posterior in the unit cube, by tempering in the prior's normal scores."""
-    free, start = [prior.inputs.find(name) for name in prior.varying], prior.cube(1, rng)
+    free, allowed = [prior.inputs.find(name) for name in prior.varying], prior.cube(_PRIOR_POINTS, rng)
     log_likelihoods = _log_likelihoods(observed)
 
     def cube(scores: np.ndarray) -> np.ndarray:
-        shares = np.tile(start, (len(scores), 1))
+        shares = np.tile(allowed[0], (len(scores), 1))
         shares[:, free] = ndtr(scores)
         return shares
 
@@ -213,16 +217,15 @@ def _posterior(
         unit, logp = prior.from_cube(shares := cube(scores)), np.full(len(scores), -np.inf)
         if (is_allowed := prior.allows(unit)).any():
             logp[is_allowed] = np.nan_to_num(log_likelihoods(unit[is_allowed]), nan=-np.inf, neginf=-np.inf)
-        return logp + tilt[np.arange(len(tilt)), _bins(shares)].sum(axis=1) - np.vecdot(scores, scores) / 2
+        return logp + _tilted(tilt, shares) - np.vecdot(scores, scores) / 2
 
-    reference, count = (
-        Mixture.single(np.zeros(len(free)), np.eye(len(free))),
-        _POINTS + _POINTS_PER_PARAMETER * len(free),
-    )
+    # Tempering starts from the constrained prior's own shape. Of the whole box, too few points would survive.
+    scores, weights = ndtri(allowed[:, free]), np.exp(_tilted(tilt, allowed))
+    spread = np.atleast_2d(np.cov(scores.T, aweights=weights))
+    reference = Mixture.single(np.average(scores, axis=0, weights=weights), spread)
+    count = _POINTS + _POINTS_PER_PARAMETER * len(free)
     with np.errstate(all="ignore"):
-        return prior.from_cube(
-            cube(search(log_densities, reference, ndtri(start[0, free]), count, count, rng)[0])
-        )
+        return prior.from_cube(cube(search(log_densities, reference, scores[0], count, count, rng)[0]))
 
 
 def _log_likelihoods(observed: ObservationModel | None) -> Callable[[np.ndarray], np.ndarray]:
