@@ -120,6 +120,18 @@ def exact_sds():
     return np.sqrt(np.linalg.inv(slopes @ slopes.T).diagonal())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bias", [0.0, 0.3])
+def test_a_scalar_with_controls_gets_the_process_only_if_it_is_biased(bias):
+    runs = ensemble_of(lambda rate, load: np.exp(-rate * load), {"rate": (0.5, 2), "load": (0, 2)}, 30)
+    load = np.repeat(np.linspace(0.1, 1.9, 12), 10)
+    values = np.exp(-1.3 * load) + bias * np.sin(3 * load) + 0.05 * noise()[: len(load)]
+    model = pmc.calibration_model(runs, pmc.Observations(values, controls={"load": load}))
+    rate = sample_quietly(model, draws=200, tune=100, chains=1)["posterior"]["rate"]
+    assert form_of(model).process == bool(bias)
+    assert abs(rate.mean() - 1.3) < 3 * rate.std()
+
+
 def test_stated_errors_are_a_floor(emulator):
     draws = posterior(pmc.calibration_model(emulator, pmc.Observations(TRUTH, sd=SD)))[0]
     np.testing.assert_allclose([draws[name].std() for name in BOUNDS], exact_sds(), rtol=0.15)
@@ -243,3 +255,18 @@ def test_sequential_monte_carlo_finds_the_exact_posterior():
         sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
         assert abs(own.mean() - mean) < 0.2 * sd
         assert own.std() == pytest.approx(sd, rel=0.15)
+
+
+@pytest.mark.slow
+def test_sequential_monte_carlo_of_few_particles_does_not_collapse_under_the_defaults():
+    """One run of sixty particles gives a mean to about a quarter of an sd, and a width to about 15%."""
+    model = pmc.calibration_model(
+        ensemble_of(decay, BOUNDS, 30, index=TIME), pmc.Observations(TRUTH + SD * noise(), sd=SD)
+    )
+    particles = pm.sample_smc(60, model=model, chains=6, cores=1, random_seed=0, progressbar=False)
+    draws = sample_quietly(model, draws=300, tune=100)["posterior"]
+    for name in BOUNDS:
+        own, sd = particles["posterior"][name], draws[name].std()
+        assert abs(own.mean() - draws[name].mean()) < 0.5 * sd
+        assert 0.65 < own.std() / sd < 1.5
+        assert (own.std("draw") > 0.5 * sd).all()
