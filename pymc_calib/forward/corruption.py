@@ -130,12 +130,9 @@ def odd_runs(
         reason = (
             f"It differs from what the runs around it imply, by {odd[at]:.0f} times more than any other does."
         )
-        own = runs.unit_design[at]
-        # A pole or a logarithm at the end of an input's range makes the last run along it odd.
-        is_steep = odd[at] <= _WORTH_A_WORD and ((own > sound).all(axis=0) | (own < sound).all(axis=0)).any()
         if not (paired or _is_outermost(runs, at, sound)):
             reasons[at] = reason
-        elif not (paired or is_steep or is_needed(at)):
+        elif not (paired or _may_be_at_a_pole(runs, at, odd[at], ignored) or is_needed(at)):
             reasons[at] = f"{reason} It may be alone in a regime, but the observations lie far from it."
         elif odd[at] > _WORTH_A_WORD:
             doubtful.append(at)
@@ -182,6 +179,14 @@ def _are_neighbours(runs: Ensemble, rows: np.ndarray) -> np.ndarray:
     others = np.delete(unit, rows, axis=0)
     is_beyond = np.hstack([unit[rows] > others.max(axis=0), unit[rows] < others.min(axis=0)])
     return is_near | (is_beyond & (is_beyond.sum(axis=0) > 1)).any(axis=1)
+
+
+def _may_be_at_a_pole(runs: Ensemble, at: int, ratio: float, hardest: list[int]) -> bool:
+    """Whether a run is the last along an input. If it is very odd, one just before it must be hard to predict too."""
+    order = np.argsort(runs.unit_design, axis=0)
+    ends = np.hstack([order[:_DEPTH], order[::-1][:_DEPTH]])
+    before = ends[1:, ends[0] == at]
+    return bool(before.size and (ratio <= _WORTH_A_WORD or np.isin(before, hardest).any()))
 
 
 def _is_outermost(runs: Ensemble, at: int, others: np.ndarray) -> bool:

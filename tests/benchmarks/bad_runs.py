@@ -1,8 +1,8 @@
 """Bad runs, the runs' region and closure tests: ``python -m tests.benchmarks.bad_runs FOLDER PART [COUNT]``.
 
 FOLDER holds ``problems`` and ``data``. PART is crash, corrupt_far, corrupt_near or corrupt_edge, with COUNT seeds;
-sound, which screens every other problem and data set; designs, for false edges; or jetscape or copper, with COUNT
-closures.
+sound, which screens every other problem and data set; designs, for false edges; spot_welds; or jetscape or
+copper, with COUNT closures.
 """
 
 import importlib
@@ -134,6 +134,13 @@ def closure(folder, count):
     return result
 
 
+def spot_welds(folder):
+    table = pd.read_csv(folder / "observations.csv")
+    observations = pmc.Observations(table.pop("diameter"), controls=table)
+    idata, _ = calibrate(real_runs(folder), observations, sampling=SHORT, kernel="auto")
+    print(read_fit(idata).calibration.form, np.quantile(idata.posterior["tuning"], [0.05, 0.95]).round(1))
+
+
 def main(folder, part, count="8"):
     warnings.simplefilter("ignore")
     sys.path.insert(0, str(Path(folder) / "problems"))
@@ -142,6 +149,8 @@ def main(folder, part, count="8"):
         return posteriors(hard.CASES[part], int(count))
     if part == "corrupt_edge":
         return posteriors(partial(corrupt_edge, hard), int(count))
+    if part == "spot_welds":
+        return spot_welds(data / part)
     if part == "sound":
         return sound(hard, data, int(count))
     return designs(int(count)) if part == "designs" else closure(data / part, int(count))

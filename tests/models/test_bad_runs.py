@@ -83,6 +83,14 @@ def test_an_odd_run_in_a_corner_is_kept_only_if_the_posterior_may_reach_it(truth
     assert sound.failures.index.tolist() == ([] if is_kept else [row])
 
 
+@pytest.mark.filterwarnings("ignore:The other runs don't explain")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_beside_a_pole_is_kept_wherever_the_observations_lie(seed):
+    points = hypercube(seed=seed)
+    runs = ensemble_of(points, T / (1 - points[:, :1]) ** 2 + points[:, 1:])
+    assert screened(runs, pmc.Observations(4 * T + 0.5, index=T, sd=0.1), is_published=False).n_runs == 50
+
+
 def test_several_scattered_runs_that_diverge_are_set_aside():
     outputs = decay(points := hypercube())
     outputs[::9] += 1e6 * T**4
