@@ -60,6 +60,7 @@ def start(folder, sample, model, draws):
     [
         (run, "ball_drop_model()", ball_drop_model),
         (run_singly, "line_model(straight, timeout=60)", line_model),
+        (run, "line_model(straight)", line_model),
         (run, "abc_model(noisy)", abc_model),
     ],
 )

@@ -49,8 +49,9 @@ class Runs:
 class Block:
     """Some ``coordinates`` of a position, whose others are those of ``anchor``.
 
-    ``centres`` and ``scales`` roughly describe their priors. ``is_costly`` says which of all the step's coordinates
-    reach a simulator. ``n_points`` counts the points for which simulators were called.
+    ``centres`` and ``scales`` roughly describe their priors, and ``is_smooth`` says which are not integers.
+    ``is_costly`` says which of all the step's coordinates reach a simulator. ``n_points`` counts the points for
+    which simulators were called.
     """
 
     coordinates: np.ndarray = stored("coordinates")
@@ -58,6 +59,7 @@ class Block:
     centres: np.ndarray = stored("centres")
     scales: np.ndarray = stored("scales")
     is_costly: np.ndarray = stored("is_costly")
+    is_smooth: np.ndarray = stored("is_smooth")
     n_points: int = stored("n_points", default=0)
 
     @classmethod
@@ -78,7 +80,7 @@ class Block:
         if (chosen.sum() > MOST_COORDINATES and is_costly.any()) or not chosen.any():
             chosen = is_costly if is_costly.any() else np.arange(target.n_own) == 0
         own = np.flatnonzero(chosen)[: None if is_costly.any() else MOST_COORDINATES]
-        return cls(own, position, centres[own], scales[own], is_costly)
+        return cls(own, position, centres[own], scales[own], is_costly, ~integer[own])
 
     @property
     def size(self) -> int:

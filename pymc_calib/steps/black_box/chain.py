@@ -132,12 +132,12 @@ class Chain:
     ) -> Site:
         """Offer a nearby point, on a scale that varies widely, since a posterior's own may."""
         step = min(self.step * math.exp(1 - rng.exponential()), 1.0)
-        row = self.guide.mixture.nudge(site.position[block.coordinates], step, rng)
-        score, moved = np.concatenate(self.guide.score(target, block, row[None])).tolist(), site
-        if accepts(math.log(score[1] / self._score(target, block, site)[1]), rng):
-            moved = self._decide(
-                target, block, site, target.site_at(block.placed(row, site), site), score, rng.exponential()
-            )
+        rows, moved = self.guide.mixture.perturb(site.position[None, block.coordinates], step, rng), site
+        if math.isfinite(rows.sum()):
+            score = np.concatenate(self.guide.score(target, block, rows)).tolist()
+            if accepts(math.log(score[1] / self._score(target, block, site)[1]), rng):
+                offered = target.site_at(block.placed(rows[0], site), site)
+                moved = self._decide(target, block, site, offered, score, rng.exponential())
         self.step = min(self.step * math.exp(rate * ((moved is not site) - _NUDGE_ACCEPTANCE) / 2), 0.6)
         return moved
 

@@ -8,7 +8,7 @@ better, as in NL2SOL (Dennis, Gay and Welsch, 1981).
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 
@@ -24,6 +24,7 @@ from pymc_calib.steps.memory import stored
 _WIDEST_DIFFERENCE = 0.03  # Wide enough to see through rounded outputs, far from a mode.
 _DIFFERENCE_IN_SDS = 1 / 16  # Near one. Wider differences would bias the secants.
 _FREE_DIFFERENCE = 1e-4  # For the density of given outputs, which is smooth and exact.
+_MEASURED_IN_SDS = 0.3
 _LEAST_PRECISION = 0.5  # No mode is much wider than the prior.
 _INTEGER_SD = 0.3  # That of the unit interval which an integer stands for.
 _DAMPINGS = 2.0 ** np.arange(-40, 1)[:, None]  # Shares of one that surely keeps to the radius.
@@ -37,18 +38,36 @@ NEGLIGIBLE = 10.0
 
 @dataclass(eq=False)
 class Peak:
-    """A normal approximation about a point, and the number of climbs that ended there."""
+    """A normal approximation about a point, and the number of climbs that ended there.
+
+    If it ``is_blind``, its precision comes from secants alone, which leave out the directions that no step took.
+    """
 
     centre: np.ndarray = stored("centre")
     precision: np.ndarray = stored("precision")
     logp: float = stored("logp")
     log_mass: float = stored("log_mass")
+    is_blind: bool = stored("is_blind", default=False)
     hits: int = stored("hits", default=1)
 
     def holds(self, row: np.ndarray, logp: float) -> bool:
         """Whether a point lies in the bulk of this mode, and is no spike of its own."""
         gap = row - self.centre
         return logp < self.logp + 3 and gap @ self.precision @ gap < len(gap) + 3
+
+
+def measured(peak: Peak, target: BlackBoxTarget, block: Block) -> Peak:
+    """Return a blind peak with its curvature from differences of the true density, if they show a top."""
+    if not (peak.is_blind and block.is_smooth.all()):
+        return peak
+    steps = _MEASURED_IN_SDS * peak.precision.diagonal() ** -0.5 / _FREE_DIFFERENCE
+    heights = block.run(target, peak.centre + steps * _stencil(block.size)).logp
+    precision = _derivatives(heights, block.size)[1] / np.outer(steps, steps)
+    if not np.isfinite(precision).all():
+        return peak
+    precisions = np.linalg.eigvalsh(precision * np.outer(block.scales, block.scales))
+    is_top = precisions[0] > _LEAST_PRECISION
+    return replace(peak, precision=precision, log_mass=_log_mass(peak.logp, precisions)) if is_top else peak
 
 
 def climb_from(
@@ -107,12 +126,13 @@ class _Climb:
         self, target: BlackBoxTarget, block: Block, start: Runs, known: list[Peak], coarseness: float
     ) -> None:
         self._guessed, self._known, self._coarseness = partial(block.guessed, target), known, coarseness
-        self._smooth = np.flatnonzero(~target.integer[block.coordinates])
+        self._smooth = np.flatnonzero(block.is_smooth)
         self._is_costly = block.is_costly[block.coordinates][self._smooth]
         self._scales = block.scales[self._smooth]
         self._axes = np.diag(block.scales)[self._smooth]
         self._move_to(start)
         self._heaviest: tuple | None = None
+        self._is_blind = False
         self._merit = self._best_merit = -math.inf
 
     def _move_to(self, run: Runs) -> None:
@@ -125,7 +145,7 @@ class _Climb:
             self._note_peak(np.empty(0), np.empty((0, 0)), np.empty(0))
             return
         differences, radius = np.full(is_costly.sum(), _WIDEST_DIFFERENCE), math.sqrt(size) / 2
-        uses_missed = is_blind = self._is_linear_in_outputs()
+        uses_missed = self._is_blind = self._is_linear_in_outputs()
         missed, last, gains = np.zeros((size, size)), None, [math.inf, math.inf]
         for _ in range(30 + 3 * size):
             if gains[-1] > _GREAT_GAIN:
@@ -157,7 +177,7 @@ class _Climb:
             radius = min(
                 length * (0.5 if agreement < 0.25 else 1.2 if agreement < 0.7 else 3), math.sqrt(size)
             )
-            if not is_blind:
+            if not self._is_blind:
                 uses_missed = abs(expected - correction - gain) < abs(expected - gain) * (
                     1 if uses_missed else 0.5
                 )
@@ -229,7 +249,7 @@ class _Climb:
         precision[self._smooth[:, None], self._smooth] = scaled * precisions @ scaled.T
         centre = np.floor(row + 0.5)
         centre[self._smooth] = row[self._smooth]
-        return Peak(centre, precision, logp, _log_mass(logp, precisions))
+        return Peak(centre, precision, logp, _log_mass(logp, precisions), self._is_blind)
 
 
 def _log_mass(logp: float, precisions: np.ndarray) -> float:

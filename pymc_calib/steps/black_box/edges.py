@@ -39,7 +39,7 @@ def worst_edge(
 ) -> Edge:
     block = replace(block, anchor=site.position)
     is_large = guide.shares >= min(_LEAST_SHARE, guide.shares.max())
-    edges = [_edge(target, block, guide.parts[mode], rng) for mode in np.flatnonzero(is_large)]
+    edges = [_edge(target, block, guide.spans[mode], rng) for mode in np.flatnonzero(is_large)]
     return max(edges, key=lambda edge: edge.share)
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numba import njit
@@ -10,8 +11,9 @@ from numba import njit
 from pymc_calib.steps.black_box.block import Block
 from pymc_calib.steps.black_box.surrogate import Polynomial
 from pymc_calib.steps.black_box.target import BlackBoxTarget, Which
+from pymc_calib.steps.black_box.warps import WarpedMixture
 from pymc_calib.steps.memory import stored
-from pymc_calib.steps.mixture import DEGREES, Mixture
+from pymc_calib.steps.mixture import Mixture
 
 # This share of the proposals is so many times wider than its mode, for tails that the fit has not seen.
 _WIDE_SHARE, _WIDENING = 0.06, 2.5
@@ -20,55 +22,44 @@ _WIDE_SHARE, _WIDENING = 0.06, 2.5
 _LEAST_WEIGHT, _MOST_WEIGHT = 0.02, 100.0
 
 
-class QuickMixture(Mixture):
-    """The same mixture, compiled where a chain asks about one point at a time."""
-
-    def log_parts(self, points: np.ndarray) -> np.ndarray:
-        """Return the log density of each point under each weighted component, shaped (component, point)."""
-        return _log_parts(np.ascontiguousarray(points), self.centres, self._inverses, self._log_heights)
-
-    def log_density(self, points: np.ndarray) -> np.ndarray:
-        return _log_sums(self.log_parts(points))
-
-    def nudge(self, point: np.ndarray, step: float, rng: np.random.Generator) -> np.ndarray:
-        """Do as ``perturb`` does, for one point."""
-        chosen = (self.log_parts(point[None])[:, 0] + rng.gumbel(size=len(self.weights))).argmax()
-        own = self._inverses[chosen] @ (point - self.centres[chosen])
-        spread = step * math.sqrt((DEGREES + own @ own) / rng.chisquare(DEGREES + self.size))
-        moved = rng.normal(0, spread, self.size) + math.sqrt(1 - step * step) * own
-        return self.centres[chosen] + self.factors[chosen] @ moved
-
-
 @dataclass(eq=False)
 class Guide:
     """A point belongs to the mode whose component of ``cells`` is densest there.
 
-    Each mode has its ``share`` of the proposals, a mixture among ``parts``, and, if the surrogate is in use, one of
-    the ``polynomials`` or None. ``level`` is the typical log ratio of the posterior to the proposals' density.
+    Each mode has its ``share`` of the proposals, a mixture among ``parts``, one unwarped component among ``spans``
+    that covers it, and, if the surrogate is in use, one of the ``polynomials`` or None. ``level`` is the typical log
+    ratio of the posterior to the proposals' density.
     """
 
-    cells: QuickMixture = stored("cells")
-    parts: list[Mixture] = stored("parts")
+    cells: WarpedMixture = stored("cells")
+    parts: list[WarpedMixture] = stored("parts")
+    spans: list[WarpedMixture] = stored("spans")
     shares: np.ndarray = stored("shares")
     polynomials: list[Polynomial | None] = stored("polynomials", default_factory=list)
     level: float = stored("level", default=0.0)
 
+    @classmethod
+    def of(cls, modes: list[Mixture], shares: np.ndarray) -> Self:
+        """Start from one component for each mode."""
+        parts = [*map(WarpedMixture.of, modes)]
+        return cls(WarpedMixture.union(parts, shares), parts, parts, shares)
+
     @cached_property
-    def mixture(self) -> QuickMixture:
-        weights, centres, factors = [], [], []
-        for share, part in zip(self.shares, self.parts, strict=True):
-            centre, root = part.merged()
-            weights += [*((1 - _WIDE_SHARE) * share * part.weights), _WIDE_SHARE * share]
-            centres += [*part.centres, centre]
-            factors += [*part.factors, _widening(part.size) * root]
-        return QuickMixture(np.array(weights), np.array(centres), np.array(factors))
+    def mixture(self) -> WarpedMixture:
+        wide = [span.widened(self._widening) for span in self.spans]
+        shares = np.outer([1 - _WIDE_SHARE, _WIDE_SHARE], self.shares).ravel()
+        return WarpedMixture.union([*self.parts, *wide], shares)
 
     @property
-    def widened(self) -> QuickMixture:
-        """The mixture with a wider copy of each component, whose draws show what it misses."""
-        own = self.mixture
-        both = own.joined(Mixture(own.weights, own.centres, _widening(own.size) * own.factors), 0.5)
-        return QuickMixture(both.weights, both.centres, both.factors)
+    def widened(self) -> WarpedMixture:
+        """The mixture with wider copies of each component, whose draws show what it misses."""
+        wider = self.mixture.widened(self._widening)
+        return WarpedMixture.union([self.mixture, wider, wider.straightened()], [0.4, 0.2, 0.4])
+
+    @property
+    def _widening(self) -> float:
+        """In many dimensions, a little wider is already far out."""
+        return _WIDENING ** min(1.0, 2 / math.sqrt(self.cells.size))
 
     def modes_of(self, rows: np.ndarray) -> np.ndarray:
         return self.cells.log_parts(rows).argmax(axis=0)
@@ -95,11 +86,6 @@ class Guide:
         return log_density, _weights(self.guessed(target, block, rows), log_density, self.level)
 
 
-def _widening(size: int) -> float:
-    """In many dimensions, a little wider is already far out."""
-    return _WIDENING ** min(1.0, 2 / math.sqrt(size))
-
-
 @njit(cache=True, nogil=True, error_model="numpy")
 def _weights(guessed: np.ndarray, log_density: np.ndarray, level: float) -> np.ndarray:
     weights = np.ones(len(guessed))
@@ -109,33 +95,3 @@ def _weights(guessed: np.ndarray, log_density: np.ndarray, level: float) -> np.n
                 math.exp(guessed[row] - log_density[row] - level) + _LEAST_WEIGHT, _MOST_WEIGHT
             )
     return weights
-
-
-@njit(cache=True, nogil=True, error_model="numpy")
-def _log_parts(
-    points: np.ndarray, centres: np.ndarray, inverses: np.ndarray, heights: np.ndarray
-) -> np.ndarray:
-    size, parts = points.shape[1], np.empty((len(centres), len(points)))
-    for part in range(len(centres)):
-        for point in range(len(points)):
-            squared = 0.0
-            for row in range(size):
-                whitened = 0.0
-                for column in range(row + 1):
-                    whitened += inverses[part, row, column] * (points[point, column] - centres[part, column])
-                squared += whitened * whitened
-            parts[part, point] = heights[part] - (DEGREES + size) / 2 * math.log1p(squared / DEGREES)
-    return parts
-
-
-@njit(cache=True, nogil=True, error_model="numpy")
-def _log_sums(parts: np.ndarray) -> np.ndarray:
-    sums = np.empty(parts.shape[1])
-    for point in range(len(sums)):
-        top, total = -math.inf, 0.0
-        for part in range(len(parts)):
-            top = max(top, parts[part, point])
-        for part in range(len(parts)):
-            total += math.exp(parts[part, point] - top)
-        sums[point] = top + math.log(total)
-    return sums

@@ -15,8 +15,9 @@ from pymc_calib.steps.black_box.block import Block, Runs
 from pymc_calib.steps.black_box.guide import Guide
 from pymc_calib.steps.black_box.surrogate import GOOD_ERROR, WORST_ERROR, Fit, fit_polynomial, typical_error
 from pymc_calib.steps.black_box.target import BlackBoxTarget
+from pymc_calib.steps.black_box.warps import WarpedMixture, best_warps
 from pymc_calib.steps.memory import stored
-from pymc_calib.steps.mixture import Mixture, fit_mixture
+from pymc_calib.steps.mixture import fit_mixture
 from pymc_calib.steps.population import resampled
 from pymc_calib.steps.warm_up import extended
 
@@ -27,8 +28,12 @@ _MOST_RUNS = 1500  # Three for each term of the largest polynomial.
 _USEFUL_ERROR = 0.8  # In log density. A worse surrogate loses more proposals than it saves.
 _MOST_FAILED_SHARE = 0.2  # A surrogate knows nothing of failures, and is dropped if it leads to more.
 _GOOD_ACCEPTANCE = 0.55  # Of fresh draws from the mixture. A few tries for each call then reach nearly 1.
-_EVEN_SHARE = 0.15  # Of the proposals, spread evenly over the modes that walkers visit.
-_LEAST_SHARE = 0.003  # For a mode that they have left.
+_EVEN_SHARE = 0.1  # Of the proposals, spread evenly over the modes that walkers visit.
+_FIRST_SHARE = (
+    0.08  # Spread as the search first had them, so that a mode which walkers have left is still offered.
+)
+_MOST_UNSEEN_SHARE = 0.02
+_KEPT_SHARE, _FITS_KEPT = 0.45, 3
 _MOST_GUIDED_ROUNDS = 8
 _SHUFFLES = (
     32  # In a round on the surrogate, divided by the dimension: long ridges are a trouble of few dimensions.
@@ -51,7 +56,8 @@ def runs_per_round(size: int) -> int:
 class Learning:
     """``walkers`` have the true log densities ``heights``, and ``visited`` is where they have been.
 
-    ``acceptances`` holds each round's share of fresh proposals that were accepted.
+    ``acceptances`` holds each round's share of fresh proposals that were accepted. ``n_doubts`` counts the rounds
+    that must still pass with no spreading: a curved ridge's end can hide from one.
     """
 
     guide: Guide = stored("guide")
@@ -61,7 +67,7 @@ class Learning:
     runs: Runs | None = stored("runs")
     step: float = stored("step", default=0.5)
     acceptances: list[float] = stored("acceptances", default_factory=list)
-    is_spreading: bool = stored("is_spreading", default=False)
+    n_doubts: int = stored("n_doubts", default=0)
     n_guided: int = stored("n_guided", default=0)
 
     @classmethod
@@ -88,7 +94,7 @@ class Learning:
             self.n_guided += 1
             has_settled = self.acceptances[-1] > _GOOD_ACCEPTANCE or self._has_stalled(2)
             return (
-                has_settled and not self.is_spreading and max(error, checked) < 3 * GOOD_ERROR
+                has_settled and not self.n_doubts and max(error, checked) < 3 * GOOD_ERROR
             ) or self.n_guided >= _MOST_GUIDED_ROUNDS
         self._follow_truth(target, block, rng)
         n_rounds = len(self.acceptances)
@@ -130,7 +136,9 @@ class Learning:
             )
         error = float(self.guide.shares @ [fit.error for fit in fits])
         polynomials = [fit.polynomial if fit.error < 2 * _USEFUL_ERROR else None for fit in fits]
-        return replace(self.guide, polynomials=polynomials if error < 2 * _USEFUL_ERROR else []), error
+        # Walkers on the surrogate would leave a mode that has none, and it would lose its proposals.
+        is_of_use = self.guide.shares @ [each is None for each in polynomials] < _MOST_UNSEEN_SHARE
+        return replace(self.guide, polynomials=polynomials if is_of_use else []), error
 
     def _follow_surrogate(
         self, target: BlackBoxTarget, block: Block, guide: Guide, rng: np.random.Generator
@@ -177,7 +185,8 @@ class Learning:
             self.acceptances.append(acceptance)
             has_grown = (walk.rows.std(axis=0) > _GROWTH * rows[chosen].std(axis=0)).any()
             is_curved = sum(len(part.weights) for part in fitted.parts) > 1
-            self.is_spreading = not is_good and bool(has_grown or (is_curved and walk.strays() > _STRAYS))
+            is_spreading = not is_good and (has_grown or (is_curved and walk.strays() > _STRAYS))
+            self.n_doubts = 1 + is_curved if is_spreading else max(self.n_doubts - 1, 0)
         return error
 
     def _follow_truth(self, target: BlackBoxTarget, block: Block, rng: np.random.Generator) -> None:
@@ -200,26 +209,36 @@ def refitted(
     guide: Guide, rows: np.ndarray, block: Block, rng: np.random.Generator, *, is_good: bool = False
 ) -> Guide:
     """Fit each mode's share to draws of the posterior, and its mixture: with one component if the guide ``is_good``."""
-    modes, parts = guide.modes_of(rows), [*guide.parts]
+    modes, parts, spans = guide.modes_of(rows), [*guide.parts], [*guide.spans]
     counts = np.bincount(modes, minlength=len(parts))
     for mode in counts.nonzero()[0]:
         own = rows[modes == mode]
         # A few distinct points would make a mode too thin to leave or enter.
         if len(np.unique(own[:, 0])) >= 10 + block.size * (block.size if is_good else 3):
             most = 1 if is_good else int(np.clip(_COMPONENTS / block.size * len(own) / len(rows), 1, 16))
-            parts[mode] = fit_mixture(own, parts[mode].local_covariance().diagonal(), rng, most)
+            variances = spans[mode].local_covariance().diagonal()
+            warps, warped = best_warps(own, parts[mode].log_parts(own).argmax(axis=0), block.is_smooth)
+            part = WarpedMixture.of(fit_mixture(warped, variances, rng, most), warps)
+            if (
+                len(part.weights) > 1
+            ):  # Such a fit leaves thin spots by chance, and seldom where the last ones did.
+                both = WarpedMixture.union(
+                    [part.scaled_to_one(rng), parts[mode]], [1 - _KEPT_SHARE, _KEPT_SHARE]
+                )
+                part = both.first(_FITS_KEPT * max(len(part.weights), most // 2))
+            parts[mode] = part.scaled_to_one(rng)
+            spans[mode] = WarpedMixture.of(fit_mixture(own, variances, rng, 1))
     is_visited = counts > 0
-    shares = (
-        (1 - _EVEN_SHARE) * counts / len(rows) + _EVEN_SHARE * is_visited / is_visited.sum() + _LEAST_SHARE
-    )
-    return replace(guide, parts=parts, shares=shares / shares.sum())
+    shares = (1 - _EVEN_SHARE) * counts / len(rows) + _EVEN_SHARE * is_visited / is_visited.sum()
+    shares += _FIRST_SHARE * guide.cells.weights
+    return replace(guide, parts=parts, spans=spans, shares=shares / shares.sum())
 
 
 @dataclass
 class _Walk:
     """Walkers that make Metropolis-Hastings moves in step, with proposals that are reversible for the mixture."""
 
-    mixture: Mixture
+    mixture: WarpedMixture
     rows: np.ndarray
     heights: np.ndarray
     step: float
@@ -238,7 +257,9 @@ class _Walk:
         return float(np.mean(weights > np.quantile(weights, 0.75) + math.log(_TOO_THIN)))
 
     def _offer(self, rows: np.ndarray, log_densities: LogDensities, rng: np.random.Generator) -> float:
-        heights = log_densities(rows)
+        heights, is_inside = np.full(len(rows), -math.inf), np.isfinite(rows.sum(axis=1))
+        if is_inside.any():
+            heights[is_inside] = log_densities(rows[is_inside])
         gain = heights - self.mixture.log_density(rows) - self.heights + self.mixture.log_density(self.rows)
         moved = gain > -rng.exponential(size=len(rows))
         self.rows[moved], self.heights[moved] = rows[moved], heights[moved]

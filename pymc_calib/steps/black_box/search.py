@@ -8,8 +8,9 @@ import numpy as np
 
 from pymc_calib.steps import population
 from pymc_calib.steps.black_box.block import Block, Runs
-from pymc_calib.steps.black_box.climbs import NEGLIGIBLE, Peak, climb_from
-from pymc_calib.steps.black_box.guide import Guide, QuickMixture
+from pymc_calib.steps.black_box.climbs import NEGLIGIBLE, Peak, climb_from, measured
+from pymc_calib.steps.black_box.guide import Guide
+from pymc_calib.steps.black_box.surprise import most_surprising
 from pymc_calib.steps.black_box.target import BlackBoxTarget
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.mixture import Mixture
@@ -17,6 +18,9 @@ from pymc_calib.steps.mixture import Mixture
 # Each climb of a round starts at the best of so many scouts. A lone scout is instead the one, of several, that is
 # farthest from all earlier starts and modes: it reaches basins that begin low.
 _GROUPS, _CHOICES = (8, 1, 16, 1, 4, 1, 8, 1), 6
+# A sweep puts, in place of the groups, the most surprising of so many scouts for each input. A basin that holds a
+# hundredth of the prior then seldom goes without one.
+_SWEPT_PER_INPUT, _MOST_SWEPT = 70, 600
 _FEWEST_CLIMBS, _MOST_CLIMBS = 16, 96
 _FEWEST_POINTS = 500  # In few dimensions climbs are cheap, so more are made, up to twice the fewest.
 # A further mode with as wide a basin as those that were found is then missed about once in a hundred searches.
@@ -24,6 +28,10 @@ _HITS_PER_MODE = 7
 _AGREEING = 3  # With fewer climbs at the best peak, the surface is too rough or rugged for them.
 _PATIENCE = 40  # Climbs without that agreement, after which no more are tried.
 _COARSE = 64.0  # How much wider the differences are on a rough surface.
+_FLAT, _CLIFF = (
+    0.4,
+    8.0,
+)  # An sd in the prior's; and a fall in log density over it, where a normal's is a half.
 _MOST_MODES = 32
 _MOST_TEMPERED_POINTS = 40_000
 ITERATIONS_PER_CLIMB = 12  # Typical.
@@ -31,12 +39,16 @@ ITERATIONS_PER_CLIMB = 12  # Typical.
 
 @dataclass(eq=False)
 class Search:
-    """``best`` is the best scout. ``was_cut`` says that the search would have gone on, given more calls."""
+    """``best`` is the best scout. ``was_cut`` says that the search would have gone on, given more calls.
+
+    ``n_swept`` is the number of modes that were known before the last sweep. Another follows if there are more.
+    """
 
     starts: np.ndarray = stored("starts")
     peaks: list[Peak] = stored("peaks", default_factory=list)
     best: Runs | None = stored("best", default=None)
     n_climbs: int = stored("n_climbs", default=0)
+    n_swept: int = stored("n_swept", default=0)
     was_cut: bool = stored("was_cut", default=False)
 
     @property
@@ -57,9 +69,14 @@ class Search:
         """Make one round of climbs, and return whether that was the last."""
         affordable = (most_points - block.n_points) / (ITERATIONS_PER_CLIMB * (1 + block.size))
         groups = _GROUPS[: int(np.clip(affordable, 2, len(_GROUPS)))]
+        n_climbs, n_swept = len(groups), self._sweep_size(block, most_points)
+        if n_swept:
+            groups, self.n_swept = (1,) * (n_climbs // 2), len(self.modes)
         scouts = block.run(target, self._scouts(target, block, groups, rng))
         heights, firsts = scouts.heights, np.cumsum([0, *groups])
         starts = scouts[[first + heights[first:last].argmax() for first, last in pairwise(firsts)]]
+        if n_swept:
+            starts += self._sweep(target, block, n_swept, n_climbs - len(groups), rng)
         self.starts = np.vstack([self.starts, starts.rows])
         if heights.max() > (-math.inf if self.best is None else self.best.logp[0]):
             self.best = scouts[[heights.argmax()]]
@@ -75,11 +92,26 @@ class Search:
             coarseness=coarseness,
             most_points=most_points,
         )
-        self.n_climbs += len(groups)
-        if self._is_complete(block, has_integers=target.integer[block.coordinates].any()):
+        self.n_climbs += n_climbs
+        if self._is_complete(block) and not self._sweep_size(block, most_points):
             return True
         self.was_cut = block.n_points >= most_points
         return self.was_cut
+
+    def _sweep_size(self, block: Block, most_points: float) -> int:
+        """Return how many scouts a sweep would send now: none if it is not due, or cannot be afforded."""
+        size = int(block.is_costly[block.coordinates].sum())
+        count = int(min(_SWEPT_PER_INPUT * size, _MOST_SWEPT, (most_points - block.n_points) / 2))
+        is_due = self.agrees and self.n_swept < len(self.modes) <= len(_GROUPS) and block.is_smooth.all()
+        return count if is_due and count >= 10 * size else 0
+
+    def _sweep(
+        self, target: BlackBoxTarget, block: Block, count: int, n_chosen: int, rng: np.random.Generator
+    ) -> Runs:
+        """The noise and the like are held, so that only the simulator's inputs change a scout's height."""
+        is_costly = block.is_costly[block.coordinates]
+        rows = np.where(is_costly, block.scouts(target, count, rng), self.peaks[0].centre)
+        return most_surprising(block.run(target, rows), int(is_costly.sum()), n_chosen)
 
     def _scouts(
         self, target: BlackBoxTarget, block: Block, groups: tuple[int, ...], rng: np.random.Generator
@@ -97,7 +129,8 @@ class Search:
             chosen[1] = block.anchor[None, block.coordinates]
         return np.vstack(chosen)
 
-    def _is_complete(self, block: Block, *, has_integers: bool) -> bool:
+    def _is_complete(self, block: Block) -> bool:
+        has_integers = not block.is_smooth.all()
         if self.n_climbs >= _MOST_CLIMBS or self.best is None:
             return self.n_climbs >= _MOST_CLIMBS
         if self.n_climbs < _FEWEST_CLIMBS * (1 + (block.n_points < _FEWEST_POINTS)):
@@ -113,12 +146,16 @@ class Search:
     ) -> tuple[Guide, np.ndarray]:
         """Return the first guide, and some rows that have a density. There must be a ``best``."""
         assert self.best is not None
+        if self.agrees and len(self.modes) * block.size**2 < 2 * (most_points - block.n_points):
+            self.peaks = sorted(
+                (measured(peak, target, block) for peak in self.modes), key=lambda peak: -peak.log_mass
+            )
         parts = [_part(peak) for peak in self.modes] or [
             Mixture.single(self.best.rows[0], np.diag(block.scales**2))
         ]
         masses = np.exp([peak.log_mass - self.peaks[0].log_mass for peak in self.modes] or [0.0])
         rows = np.vstack([self.best.rows, *(peak.centre for peak in self.modes)])
-        is_rough = not self.agrees or target.integer[block.coordinates].any()
+        is_rough = not self.agrees or not block.is_smooth.all() or _has_cliffs(self.peaks[0], target, block)
         if is_rough and (
             tempered := self._temper(target, block, rows[min(1, len(rows) - 1)], most_points, rng)
         ):
@@ -131,11 +168,8 @@ class Search:
             pieces = zip(mixture.centres, mixture.factors, strict=True)
             parts = [Mixture(np.ones(1), centre[None], factor[None]) for centre, factor in pieces] + missed
             masses = np.append(mixture.weights, [0.1] * len(missed))
-        centres, factors = (
-            np.vstack(own) for own in zip(*((part.centres, part.factors) for part in parts), strict=True)
-        )
         shares = np.sqrt(masses) / np.sqrt(masses).sum()  # Flattened, since the masses are rough.
-        return Guide(QuickMixture(shares, centres, factors), parts, shares), rows
+        return Guide.of(parts, shares), rows
 
     def _temper(
         self,
@@ -171,6 +205,16 @@ class Search:
 
 class _TooDearError(Exception):
     pass
+
+
+def _has_cliffs(peak: Peak, target: BlackBoxTarget, block: Block) -> bool:
+    """Whether an input that looked flat from the top is not, as when it moves the outputs only in jumps."""
+    sds = peak.precision.diagonal() ** -0.5
+    steps = np.diag(sds)[(sds > _FLAT * block.scales) & block.is_costly[block.coordinates]]
+    if not len(steps):
+        return False
+    heights = block.run(target, peak.centre + np.vstack([steps, -steps])).heights
+    return bool((heights[heights > -math.inf] < peak.logp - _CLIFF).any())
 
 
 def _part(peak: Peak) -> Mixture:

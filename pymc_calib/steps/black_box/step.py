@@ -239,7 +239,9 @@ class BlackBoxStep(ChainStep[Memory]):
         acceptance = max(learning.acceptances[-1], 0.01)
         tries = int(np.clip(round(2.5 / acceptance), *_TRIES)) if guide.polynomials else 1
         widths = Widths(np.ones(self._target.n_own), *np.zeros((2, self._target.n_own)))
-        widths.widths[block.coordinates] = 2 * np.sqrt(guide.mixture.local_covariance().diagonal())
+        widths.widths[block.coordinates] = 2 * np.sqrt(
+            guide.shares @ [span.local_covariance().diagonal() for span in guide.spans]
+        )
         memory.chain = Chain(guide, tries, widths, learning.step, tries / (tries - 1 + 1 / acceptance))
         memory.learning = None
         self._move_to(memory, self.rng.permutation(learning.walkers))

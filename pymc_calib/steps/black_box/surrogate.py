@@ -60,7 +60,7 @@ def fit_polynomial(runs: Runs, logp_given: Callable[[np.ndarray], np.ndarray]) -
     outputs = np.where(np.isfinite(runs.outputs), runs.outputs, 0)  # The model does not use those.
     is_positive, best = (runs.inputs > 0).all(axis=0), Fit()
     scales = [np.zeros_like(is_positive), is_positive][: 1 + is_positive.any()]
-    frames = [(is_logged, *_whitening(runs.inputs, is_logged, weights)) for is_logged in scales]
+    frames = [(is_logged, *whitening_of(runs.inputs, is_logged, weights)) for is_logged in scales]
     for degree in range(1, _HIGHEST_DEGREE + 1):
         fits = []
         for frame in frames:
@@ -86,7 +86,7 @@ def typical_error(errors: np.ndarray, weights: np.ndarray | None = None) -> floa
     return float(np.average(np.fmin(np.abs(errors), WORST_ERROR), weights=weights))
 
 
-def _whitening(
+def whitening_of(
     inputs: np.ndarray, is_logged: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the centre and the matrix. Inputs that are fixed, or that repeat others, add no column."""

@@ -40,6 +40,7 @@ def decay(a, b):
 
 
 AWKWARD = {
+    "curved ridge": (lambda a, b: np.atleast_1d(b - a**2), [0.0], 0.05, (-1.5, 2), (-1, 5)),
     "against a bound": (lambda a, b: a + b * TIMES, 1 - 0.03 * TIMES, 0.1, (0, 2), (0, 0.5)),
     "rounded": (lambda a, b: decay(a, b).round(1), decay(1.5, 0.7), 0.15, (0.5, 2.5), (0, 2)),
     "with a jump": (lambda a, b: decay(a, b) + 0.1 * (b > 0.7), decay(1.5, 0.7), 0.1, (0.5, 2.5), (0, 2)),
@@ -70,6 +71,31 @@ def test_each_chain_weighs_four_narrow_modes():
         for corner in np.ndindex(2, 2):
             assert_expectation((signs == corner).all(axis=1), np.where(corner, positive, 1 - positive).prod())
     assert simulator.calls < 3 * 3000
+
+
+def test_each_chain_finds_narrow_modes_beside_a_broad_one():
+    centres = np.array([[-3, 1, 2], [1, 0, -1], [2, -3.5, 3]])
+    weights, sds = np.array([0.5, 0.35, 0.15]), np.array([0.08, 0.2, 0.1])
+
+    def mixture(theta):
+        return np.logaddexp.reduce(
+            np.log(weights / sds**3) - ((theta - centres) ** 2).sum(axis=1) / sds**2 / 2
+        )
+
+    with pm.Model() as model:
+        pm.Potential("y", pmc.Simulator(mixture, shape=())(pm.Uniform("theta", -5, 5, shape=3)))
+    for draws in draws_of(model, chains=3, draws=600)["theta"].to_numpy():
+        for centre, weight in zip(centres, weights, strict=True):
+            assert_expectation(np.linalg.norm(draws - centre, axis=1) < 1.5, weight)
+
+
+def test_a_thin_ridge_that_ends_at_bounds_is_crossed_in_few_draws():
+    simulator = pmc.Simulator(lambda theta: theta[0] - 2 * theta[1], shape=())
+    with pm.Model() as model:
+        pm.Normal("y", simulator(pm.Uniform("theta", 0, 1, shape=3)), 1e-3, observed=0.0)
+    draws = draws_of(model, draws=800)["theta"]
+    for column, width in enumerate([1, 0.5, 1]):
+        assert_marginal(draws[..., column], stats.uniform(0, width))
 
 
 def test_a_surrogate_that_is_wrong_biases_nothing(monkeypatch):
