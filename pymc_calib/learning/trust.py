@@ -74,7 +74,9 @@ def self_test(
         density.given(statistics),
     )
     inputs, (least, most) = density.input_scale(thetas), density.ranges
-    is_outside = (inputs < density.reach[0] - _MARGIN) | (inputs > density.reach[1] + _MARGIN)
+    is_outside = inputs != inputs.clip(density.reach[0] - _MARGIN, density.reach[1] + _MARGIN).clip(
+        *density.fence
+    )
     # This also covers the statistics that are not modelled, and those beyond a last cell.
     room = 2 * (most - least) + 1e-9 * np.abs(most)
     is_far = ((statistics < least - room) | (statistics > most + room)).any()

@@ -33,6 +33,7 @@ from pymc_calib.sampling.collection import Collector
 from pymc_calib.sampling.convergence import convergence_findings
 from pymc_calib.sampling.executors import run_on_executor
 from pymc_calib.sampling.identity import refuse_another_run, run_identity
+from pymc_calib.sampling.learned_draws import strayed_from_learning
 from pymc_calib.sampling.probes import Prober
 from pymc_calib.sampling.recording import Recorder
 from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
@@ -185,7 +186,9 @@ def sample(
         raise _with_draws(collector.error, idata, folder)
     if not collector.interrupted and (reason := _refusal(steps, rows)):
         raise _with_draws(ValueError(reason), idata, None)
-    for message in [_interruption(idata, folder)] if collector.interrupted else _findings(idata, steps, rows):
+    for message in (
+        [_interruption(idata, folder)] if collector.interrupted else _findings(model, idata, steps, rows)
+    ):
         warnings.warn(message, stacklevel=2)
     if failed := _failed_calls(watched) - failed_before:
         warnings.warn(
@@ -284,11 +287,18 @@ def _refusal(steps: list[BlockedStep], rows: dict[int, np.ndarray]) -> str:
     )
 
 
-def _findings(idata: xr.DataTree, steps: list[BlockedStep], rows: dict[int, np.ndarray]) -> list[str]:
+def _findings(
+    model: pm.Model, idata: xr.DataTree, steps: list[BlockedStep], rows: dict[int, np.ndarray]
+) -> list[str]:
     reviews = [
         message
         for position, stats in statistics_by_step(rows).items()
         if hasattr(steps[position], "review")
         for message in steps[position].review(stats)
     ]
-    return list(dict.fromkeys(reviews)) + convergence_findings(idata)
+    findings = convergence_findings(idata)
+    if strayed := strayed_from_learning(model, idata):
+        if not findings:  # Otherwise the chains may only not have arrived.
+            raise _with_draws(ValueError(strayed), idata, None)
+        findings.append(strayed)
+    return list(dict.fromkeys(reviews)) + findings

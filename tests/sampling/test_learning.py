@@ -80,6 +80,21 @@ def test_it_samples_beside_other_terms_under_a_hierarchical_prior():
 
 
 @pytest.mark.slow
+def test_a_posterior_that_has_left_the_calls_is_refused_with_its_draws():
+    with pm.Model() as model:
+        a = pm.Normal("a", 0, 10)
+        pmc.LearnedLikelihood("y", simulator_of(), a, observed=[1.0], n_calls=600, **QUIET)
+    options = {"chains": 2, "cores": 1, **QUIET}
+    nearby = pmc.sample(pm.observe(model, {"y": np.array([1.3])}), **options)
+    assert draws_of(nearby, "a").mean() == pytest.approx(1.3, abs=0.1)
+    with model:
+        pm.Normal("z", a, 0.1, observed=8.0)
+    with pytest.raises(ValueError, match="not where 'y' was learnt") as caught:
+        pmc.sample(model, **options)
+    assert len(draws_of(caught.value.idata, "a")) == 2000
+
+
+@pytest.mark.slow
 def test_an_integer_a_constraint_and_failures_all_count():
     seen = []
 
