@@ -7,6 +7,7 @@ from .analysis.planning.history_matching import history_match as history_match
 from .analysis.planning.run_choice import next_runs as next_runs
 from .analysis.planning.sequential import calibrate_sequentially as calibrate_sequentially
 from .analysis.pointwise import log_likelihood as log_likelihood
+from .analysis.pointwise import posterior_predictive as posterior_predictive
 from .analysis.prediction import predict as predict
 from .analysis.sensitivity import sensitivity as sensitivity
 from .analysis.surrogate import Surrogate as Surrogate

@@ -117,7 +117,7 @@ def closure_test(
                 unit = _posterior(_as_measured(fit, forward, row, rng), own, tilt, rng)
                 draws[row] = runs.inputs.unit_to_values(unit)[:, columns]
                 bar.update(0, len(draws), "")
-    return _summary(runs, names, {row: draws[row] for row in chosen.tolist()}, probability, rng)
+    return fit.units.on(_summary(runs, names, {row: draws[row] for row in chosen.tolist()}, probability, rng))
 
 
 def _folds(runs: Ensemble, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -10,8 +10,9 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_calib.analysis.labelling import input_coords, output_coords, readout_at, unit_points
+from pymc_calib.analysis.labelling import readout_at, unit_points
 from pymc_calib.data.aliases import Table
+from pymc_calib.data.coordinates import input_coords, output_coords
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted
@@ -102,13 +103,13 @@ class Emulator:
         priors = checked_priors(priors)
         runs = screened(ensemble, is_published=priors.is_published, is_exact=neighbours is None)
         forward, _ = train(runs, priors, "mode", neighbours=neighbours, **options)
-        fit: Any = Fit.of(forward)
+        fit: Any = Fit.of(forward, runs._units)
         return cls(fit)
 
     @property
     def ensemble(self) -> Ensemble:
         """The runs that it was fitted to; with several fidelities, those of the lowest first."""
-        return self._forward.all_runs
+        return self._forward.all_runs._with(_units=self._fit.units)
 
     @property
     def n_components(self) -> int:
@@ -135,7 +136,7 @@ class Emulator:
             deviations = self._draws.deviations(self._forward.features(unit), outputs.deviations)
         (mean, variance), dims = outputs.moments(*deviations), ("point", "output")
         variables = {"mean": (dims, mean), "sd": (dims, np.sqrt(variance, out=variance))}
-        return xr.Dataset(variables, self._coords(outputs, unit))
+        return self._labelled(variables, outputs, unit)
 
     def sample(
         self,
@@ -166,12 +167,8 @@ class Emulator:
         values = outputs.in_units(
             weights @ outputs.read(self._forward.span).T + left_out @ outputs.discarded.T
         )
-        return xr.DataArray(
-            outputs.limited(values),
-            self._coords(outputs, unit),
-            ("draw", "point", "output"),
-            name="simulator",
-        )
+        variables = {"simulator": (("draw", "point", "output"), outputs.limited(values))}
+        return self._labelled(variables, outputs, unit)["simulator"]
 
     def __call__(self, inputs: Table | Tensor, *, index: Table | None = None) -> np.ndarray | Tensor:
         """Return the mean of the outputs at one point: as an array, or in a PyMC graph as a differentiable tensor.
@@ -200,7 +197,7 @@ class Emulator:
         array([5.])
         """
         with pm.Model(model=None) as model:
-            add_variables(model, self._draws, Priors(), is_sampled=False)
+            add_variables(model, self._draws, Priors(), is_sampled=False, units=self._fit.units)
         # The file is a result with one draw for each setting of the hyperparameters.
         rows = np.arange(len(self._draws))
         posterior = {variable.name: (("chain", "draw"), rows[None]) for variable in model.free_RVs}
@@ -239,9 +236,10 @@ class Emulator:
     def _readout(self, index: Any) -> Readout:
         return self._on_grid if index is None else readout_at(self._forward, index)
 
-    def _coords(self, outputs: Readout, unit: np.ndarray) -> dict[str, tuple]:
+    def _labelled(self, variables: dict[str, Any], outputs: Readout, unit: np.ndarray) -> xr.Dataset:
         coords = output_coords(outputs.space.index)
-        return coords | input_coords(self._forward.inputs, unit, "point", taken=coords)
+        coords |= input_coords(self._forward.inputs, unit, "point", taken=coords)
+        return self._fit.units.on(xr.Dataset(variables, coords), outputs.space.index, variables)
 
     def _at_point(self, inputs: Any, index: Any, *, with_variance: bool) -> tuple[Any, Any]:
         space, features, outputs = self._forward.inputs, self._forward.features, self._readout(index)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from pymc_calib.data.index import RESULT_NAMES, OutputIndex
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.names import safe_names
@@ -25,29 +24,9 @@ def unit_points(space: InputSpace, points: Any, names: Sequence[str] | None = No
     return unit
 
 
-def input_coords(
-    space: InputSpace,
-    unit: np.ndarray,
-    dim: str,
-    names: Sequence[str] | None = None,
-    *,
-    taken: Iterable[str] = (),
-) -> dict[str, tuple[str, np.ndarray]]:
-    """Return the points' inputs as coordinates along ``dim``."""
-    table = space.from_unit(unit, names)
-    safe = safe_names(table.columns, [*RESULT_NAMES, *taken])
-    return {safe[name]: (dim, np.array(table[name].tolist())) for name in table.columns}
-
-
 def readout_at(forward: ForwardModel, index: Any) -> Readout:
     """Return the outputs at the user's index, or on the grid if there is none."""
     return Readout(forward, None if index is None else forward.outputs.locate(index))
-
-
-def output_coords(index: OutputIndex) -> dict[str, tuple]:
-    """Return the index as coordinates, each with its original name as ``long_name``."""
-    columns = zip(index.coords().items(), index.to_record()["names"], strict=True)
-    return {name: ("output", values, {"long_name": original}) for (name, values), original in columns}
 
 
 def even_points(n_points: int, n_columns: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,13 +1,20 @@
-"""Leave-one-observation-out log likelihoods, for comparing models with ArviZ."""
+"""The groups that ArviZ reads: leave-one-observation-out log likelihoods, and predictive draws."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pymc_calib.analysis.labelling import input_coords
 from pymc_calib.analysis.latents import residuals_by_chunk
+from pymc_calib.analysis.prediction import predict
 from pymc_calib.data.alignment import AlignedObservations
+from pymc_calib.data.coordinates import (
+    OBSERVATIONS,
+    added_to_group,
+    entry_coords,
+    observed_table,
+    prefixed,
+)
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.simulators.batches import AnySimulator
@@ -69,26 +76,64 @@ def log_likelihood(
     )
     with one_blas_thread():
         chunks = [own.log_density - log_scale for own, _ in residuals_by_chunk(fit)]
-    observed = xr.Dataset({"calib_observations": ("output", values.copy())}, observation_coords(fit))
-    if name is not None:
-        observed = observed.rename({own: f"{name}::{own}" for own in observed.variables})
-    (variable,) = observed.data_vars
-    densities = observed.expand_dims({dim: fit.posterior[dim].to_numpy() for dim in ("chain", "draw")})
-    densities = densities.copy(data={variable: np.concatenate(chunks).reshape(shape)})
-    result = idata.copy()
-    for group, new in (("log_likelihood", densities), ("observed_data", observed)):
-        result[group] = xr.DataTree(_added(result, group, new))
+    return _with_group(idata, "log_likelihood", fit, np.concatenate(chunks).reshape(shape), name)
+
+
+def posterior_predictive(
+    idata: xr.DataTree,
+    *,
+    simulator: AnySimulator | None = None,
+    random_seed: int | np.random.Generator | None = None,
+    name: str | None = None,
+) -> xr.DataTree:
+    """Return a copy of a calibration's result that ArviZ's predictive plots can read.
+
+    It stands in for ``pm.sample_posterior_predictive``. The draws are the ``observation`` of :func:`predict`: the
+    same experiments, measured again.
+
+    Parameters
+    ----------
+    idata, simulator, name
+        As in :func:`log_likelihood`.
+    random_seed
+        Fixes the draws.
+
+    Returns
+    -------
+    xarray.DataTree
+        With ``calib_observations`` added to the groups ``posterior_predictive`` and ``observed_data``.
+
+    Raises
+    ------
+    TypeError, ValueError
+        As :func:`log_likelihood`.
+
+    Examples
+    --------
+    >>> import pymc_calib as pmc
+    >>> observations = pmc.Observations([0.9, 1.0, 1.1], sd=0.1)
+    >>> model = pmc.calibration_model(lambda theta: theta[0], observations, bounds={"level": (0, 2)})
+    >>> idata = pmc.sample(model, draws=100, chains=2, cores=1, random_seed=0, progressbar=False)
+    >>> pmc.posterior_predictive(idata)["posterior_predictive"]["calib_observations"].shape
+    (2, 100, 3)
+    """
+    fit: Any = read_calibration(idata, name, simulator)
+    draws = predict(fit, random_seed=random_seed)["observation"].to_numpy()
+    return _with_group(idata, "posterior_predictive", fit, draws, name)
+
+
+def _with_group(
+    idata: xr.DataTree, group: str, fit: Fit, values: np.ndarray, name: str | None
+) -> xr.DataTree:
+    """Return a copy with the observations, and with some ``values`` (chain, draw, output) of theirs as a group."""
+    observed = observed_table(fit.forward.inputs, fit.calibration.aligned, fit.units)
+    drawn = observed.expand_dims({dim: fit.posterior[dim].to_numpy() for dim in ("chain", "draw")})
+    drawn, result = drawn.copy(data={OBSERVATIONS: values}), idata.copy()
+    if group == "log_likelihood":
+        drawn[OBSERVATIONS].attrs = {}
+    for key, table in ((group, drawn), ("observed_data", observed)):
+        result[key] = xr.DataTree(added_to_group(result, key, prefixed(table, name)))
     return result
-
-
-def _added(tree: xr.DataTree, group: str, new: xr.Dataset) -> xr.Dataset:
-    if group not in tree.children:
-        return new
-    old = tree[group].to_dataset().drop_vars(list(new.data_vars), errors="ignore")
-    used = {dim for values in old.data_vars.values() for dim in values.dims} - {"chain", "draw"}
-    # The model's other observed variables may have a dimension of the same name.
-    clashes = (set(new.coords) - {"chain", "draw"}) & (used | set(old.data_vars))
-    return old.merge(new.rename({own: f"calib_{own}" for own in clashes}), join="exact", compat="override")
 
 
 def read_calibration(idata: xr.DataTree, name: str | None, simulator: AnySimulator | None = None) -> Fit:
@@ -103,10 +148,4 @@ def read_calibration(idata: xr.DataTree, name: str | None, simulator: AnySimulat
 
 def observation_coords(fit: Fit, others: AlignedObservations | None = None) -> dict[str, Any]:
     """Return the observations' positions, index, controls and experiments, as coordinates along ``output``."""
-    aligned = others or fit.calibration.aligned
-    coords: dict[str, Any] = {name: ("output", values) for name, values in aligned.index.coords().items()}
-    if aligned.control_names:
-        unit = aligned.unit_controls[aligned.experiment]
-        coords |= input_coords(fit.forward.inputs, unit, "output", aligned.control_names, taken=coords)
-    experiment = np.array(aligned.experiment_labels)[aligned.experiment]
-    return coords | {"experiment": ("output", experiment), "output": aligned.kept.copy()}
+    return entry_coords(fit.forward.inputs, others or fit.calibration.aligned)

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_calib.analysis.kinds import kind_of
-from pymc_calib.analysis.labelling import input_coords, output_coords, readout_at, unit_points
+from pymc_calib.analysis.labelling import readout_at, unit_points
 from pymc_calib.analysis.outcomes import (
     Targets,
     among_experiments,
@@ -19,6 +19,7 @@ from pymc_calib.analysis.outcomes import (
 )
 from pymc_calib.analysis.stochastic import predict_statistics, term_of
 from pymc_calib.data.aliases import Table, Values
+from pymc_calib.data.coordinates import input_coords, output_coords
 from pymc_calib.data.messages import listed
 from pymc_calib.data.pairing import at_entries, in_order, in_rows, labels_of
 from pymc_calib.data.readers.tables import as_table
@@ -141,7 +142,8 @@ def predict(
         )
     elif (noise := _standardised_noise(fit, outputs, shape, rng, at_observed=at_observed)) is not None:
         variables["observation"] = outputs.in_units(shifted(fit, outputs.space, simulated + bias, noise))
-    return xr.Dataset({key: (["chain", "draw", *dims], values) for key, values in variables.items()}, coords)
+    draws = xr.Dataset({key: (["chain", "draw", *dims], values) for key, values in variables.items()}, coords)
+    return fit.units.on(draws, outputs.space.index, variables)
 
 
 def _experiments(fit: Fit, controls: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -10,15 +10,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_calib.analysis.emulator import Emulator
-from pymc_calib.analysis.labelling import (
-    apart_from,
-    category_labels,
-    even_points,
-    output_coords,
-    unit_points,
-)
+from pymc_calib.analysis.labelling import apart_from, category_labels, even_points, unit_points
 from pymc_calib.analysis.shapley import Redraws, conditional_means, dependent_indices
 from pymc_calib.data.aliases import Table
+from pymc_calib.data.coordinates import output_coords
 from pymc_calib.data.input_prior import InputPrior
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import listed, warn
@@ -197,9 +192,10 @@ def sensitivity(
         variables[key] = (("input", "level", "output"), values)
     coords = {"draw": np.arange(draws), "input": labels, "other_input": labels}
     coords |= _level_coords(space, levels, first, is_group)
-    return xr.Dataset(
+    result = xr.Dataset(
         variables, coords | apart_from(output_coords(forward.outputs.index), [*variables, *coords, "level"])
     )
+    return fit.units.on(result, forward.outputs.index, ["main_effect", "main_effect_sd"])
 
 
 def _varied(fit: Fit, over: str, controls: Table | None) -> InputPrior:

@@ -17,8 +17,9 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
 from pymc_calib.analysis.emulator import Emulator
-from pymc_calib.analysis.labelling import input_coords, unit_points
+from pymc_calib.analysis.labelling import unit_points
 from pymc_calib.data.aliases import Bounds, Table
+from pymc_calib.data.coordinates import input_coords
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted, warn

@@ -10,8 +10,9 @@ import xarray as xr
 from scipy.special import ndtri
 
 from pymc_calib.analysis.emulator import Emulator
-from pymc_calib.analysis.labelling import apart_from, input_coords, output_coords, unit_points
+from pymc_calib.analysis.labelling import apart_from, unit_points
 from pymc_calib.data.aliases import Values
+from pymc_calib.data.coordinates import input_coords, output_coords
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import counted
 from pymc_calib.data.options import checked_count
@@ -37,6 +38,7 @@ from pymc_calib.storage.limits import check_fits_in_memory
 _HYPER_DRAWS = 32
 # An output whose spread is under this share of the largest in its series is as good as constant.
 _SMALLEST_SPREAD = 1e-3
+_IN_UNITS = ("simulator", "mean", "sd", "error", "rmse", "gp_rmse", "basis_rmse")
 _ADVICE = {
     "basis": "The basis limits the accuracy: raise n_components, or add runs so that more can be predicted.",
     "gp": "The Gaussian processes limit the accuracy: add runs (see next_runs).",
@@ -143,7 +145,8 @@ def validate(
         f"{_ADVICE[variables['limited_by']]} The emulator has {form}."
     )
     attrs = {"method": trial.method, "probability": probability, "emulator": form, "summary": summary}
-    return xr.Dataset(variables, coords | {"run": trial.rows}, attrs)
+    result = xr.Dataset(variables, coords | {"run": trial.rows}, attrs)
+    return fit.units.on(result, fit.forward.outputs.index, _IN_UNITS)
 
 
 def _own_runs(fit: Fit, folds: Any, random_seed: Any) -> _Trial:

@@ -1,5 +1,6 @@
 """A simulator's runs."""
 
+from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
 from inspect import get_annotations
@@ -25,6 +26,7 @@ from pymc_calib.data.readers.numbers import refuse_cells, to_floats
 from pymc_calib.data.readers.own_grids import has_own_grids, on_common_grid
 from pymc_calib.data.readers.tables import is_unlabelled
 from pymc_calib.data.scaling import ScaleChoice, center_of, read_log_outputs, read_scale, scale_of
+from pymc_calib.data.units import Units
 from pymc_calib.storage.records import Record
 
 
@@ -67,6 +69,9 @@ class Ensemble(Frozen):
     fidelity : float, array or str, optional
         Each run's level, where cheap, coarse runs go with a few fine ones; or the name of the design's column that
         holds it. The highest level is the one that is predicted and calibrated.
+    units : dict, optional
+        Text for any input, coordinate or series, and under "output" for all other outputs, such as
+        ``{"time": "s", "output": "K"}``. It labels results and plots. xarray's ``units`` attributes count too.
 
     Attributes
     ----------
@@ -115,6 +120,7 @@ class Ensemble(Frozen):
     _inferred: list[str]  # The inputs whose bounds were not stated.
     _tight_inputs: InputSpace  # With no gaps beyond the runs, as the published model has them.
     _scale_choice: ScaleChoice
+    _units: Units = Units()  # A record does not hold them, since a checkpoint hashes it.
 
     def __init__(
         self,
@@ -130,6 +136,7 @@ class Ensemble(Frozen):
         log_outputs: LogOutputs = False,
         keep_incomplete: bool = True,
         fidelity: Values | str | None = None,
+        units: Mapping[str, str] | None = None,
     ) -> None:
         keep_incomplete = checked_flag("keep_incomplete", keep_incomplete)
         settings, levels = with_fidelity(read_design(design, bounds, categorical), fidelity)
@@ -177,6 +184,8 @@ class Ensemble(Frozen):
             )
         self._set(output_space=space, _scale_choice=choice if isinstance(choice, str) else choice[kept])
         self._set(_rows=settings.index, _failures=failures, _tight_inputs=tight, _inferred=inferred)
+        attributes = Units.found_in(design, index).joined(Units.of_values(outputs))
+        self._set(_units=attributes.within(inputs.names, space.given_index, units))
         self._set_runs(inputs, inputs.to_values(settings), table.to_numpy(), noise)
 
     def _set_runs(
@@ -269,6 +278,11 @@ class Ensemble(Frozen):
     def bounds(self) -> dict[str, tuple[float, float]]:
         """The lower and upper bound of each input that is not categorical."""
         return self.inputs.bounds
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The units that were given or found, by name."""
+        return dict(self._units.by_name)
 
     @property
     def n_runs(self) -> int:
@@ -387,6 +401,7 @@ class Ensemble(Frozen):
             _failures=self._failures.joined(other._failures),
             _tight_inputs=tight,
             _inferred=inferred,
+            _units=self._units.joined(other._units, "the other ensemble"),
         )
         return new._set_runs(inputs, values, np.vstack([self.outputs, added]), sd)
 

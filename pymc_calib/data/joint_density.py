@@ -93,7 +93,8 @@ class JointDensity:
 
     @classmethod
     def from_record(cls, record: Record) -> "JointDensity":
-        return cls(**record | {"mixture": NormalMixture(**record["mixture"])})
+        own: Record = record | {"mixture": NormalMixture(**record["mixture"])}
+        return cls(**own)
 
 
 def _scores(points: np.ndarray, ends: np.ndarray, is_warped: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from pymc_calib.data.messages import counted, listed, warn
 from pymc_calib.data.readers.entries import Entries, one_column
 from pymc_calib.data.readers.numbers import to_floats
 from pymc_calib.data.readers.tables import first_appearance, is_positional, is_unlabelled
+from pymc_calib.data.units import Units
 from pymc_calib.storage.records import Record
 
 _ARRAYS = ("values", "sd", "cov", "kept", "experiment", "noise_group", "slot", "experiment_size")
@@ -31,7 +32,7 @@ class Observations(Frozen):
     Parameters
     ----------
     values : Series, array, list or float
-        The measurements, in the units of the simulator's outputs.
+        The measurements, in the units of the simulator's outputs. Their name, if they have one, labels plots.
     index : list or table, optional
         Where each entry lies, in the terms of the ensemble's index. Without it, each experiment has one
         value for every output, in the ensemble's order unless ``values`` is labelled by output. A scalar
@@ -95,6 +96,7 @@ class Observations(Frozen):
     row_labels: pd.Index | None = None
     # Those of a stored result were accepted once, and must open whatever is refused now.
     is_stored: bool = False
+    _units: Units = Units()
 
     def __init__(
         self,
@@ -132,6 +134,7 @@ class Observations(Frozen):
             values=numbers[kept],
             nu=None if nu is None or nu == math.inf else float(nu),
             kept=kept,
+            _units=Units.found_in(index, controls).joined(Units.of_values(values)),
             row_labels=None if is_positional(entries.reference) else entries.reference[kept],
             index=entries.index,
             value_labels=OutputIndex.read(rows[kept]) if index is None and not is_unlabelled(rows) else None,

@@ -17,6 +17,7 @@ from pymc_calib.data.constraints import ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.observations import Observations
+from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
@@ -28,6 +29,7 @@ from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_record, read_fit, stored_names
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
+from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.parameters import add_parameters
 from pymc_calib.models.priors import Priors
@@ -109,7 +111,7 @@ def emulator_model(
         ensemble, priors, hyperparameters, n_components=n_components, is_alone=True, **options
     )
     with _enclosing(name) as model:
-        add_variables(model, draws, priors, is_sampled=is_sampled)
+        add_variables(model, draws, priors, is_sampled=is_sampled, units=ensemble._units)
     return model if name is None else model.parent
 
 
@@ -121,6 +123,7 @@ def calibration_model(
     index: Table | None = None,
     log_inputs: Names = (),
     log_outputs: LogOutputs = False,
+    units: Mapping[str, str] | None = None,
     n_components: int | None = None,
     discrepancy: Discrepancy | Literal["auto"] | None = "auto",
     priors: Priors | None = None,
@@ -152,7 +155,7 @@ def calibration_model(
         order in which a function takes them.
     index
         For a simulator: where its outputs lie. By default they lie at their own labels, or at the observed entries.
-    log_inputs, log_outputs
+    log_inputs, log_outputs, units
         For a simulator: as in :class:`Ensemble`.
     hyperparameters : {"auto", "sampled", "mode"}
         By default the emulator is chosen and fixed before sampling, from the runs alone. With a named ``kernel``,
@@ -204,7 +207,7 @@ def calibration_model(
     """
     priors = checked_priors(priors)
     options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
-    description = Description(bounds, index, log_inputs, log_outputs)
+    description = Description(bounds, index, log_inputs, log_outputs, units)
     if callable(ensemble) and not hasattr(ensemble, "_fit"):
         if named := _named(
             n_components=n_components, hyperparameters=hyperparameters, **options
@@ -264,6 +267,7 @@ def calibration_model(
             region,
             is_sampled=is_sampled,
             may_add_process=has_process is None,
+            units=runs._units if saved is None else saved.units,
         )
     return model if name is None else model.parent
 
@@ -356,6 +360,7 @@ def add_variables(
     *,
     is_sampled: bool,
     may_add_process: bool = False,
+    units: Units | None = None,
 ) -> None:
     """Add the variables, the record and the likelihood. Sampled hyperparameters start at the one of the ``draws``."""
     forward, hyper = draws.forward.at(draws.table[0]), Hyperparameters(model, priors)
@@ -389,6 +394,7 @@ def add_variables(
     record = {"emulation": emulation, "comparison": comparison, "hyperparameters": hyper.sources, **stored}
     version = max(forward.format_version, observed.format_version if observed else 1)
     attach_record(record, version=2 if "region" in record else version)
+    attach_notes(forward, observed, record, units or Units(), treatment)
     if not is_sampled:
         pm.Data("calib_modular", np.array(1))
     if forward.interpolates_smoothly:

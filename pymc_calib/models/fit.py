@@ -14,6 +14,7 @@ from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.input_prior import InputPrior, whole_inputs
 from pymc_calib.data.messages import listed
 from pymc_calib.data.regions import runs_region
+from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.model import ForwardModel
@@ -33,6 +34,7 @@ _RECORD = "calib_record"
 SMOOTH_FLAG = "calib_smooth"
 # Before the name of a stochastic simulator's likelihood. Such a record is no part of a checkpoint's model either.
 TERM_RECORD = "calib_record_of_"
+NOTES = "calib_notes"  # Nor is this one, which has the units.
 _WORDS_PER_ROW = 256
 
 
@@ -79,12 +81,13 @@ class Fit:
     prior_draws: Record
     region: Record = field(default_factory=dict)
     calling: Record = field(default_factory=dict)
+    units: Units = field(default_factory=Units)
 
     @classmethod
-    def of(cls, forward: ForwardModel) -> "Fit":
+    def of(cls, forward: ForwardModel, units: Units) -> "Fit":
         """Return an emulator at its own hyperparameters."""
         posterior = xr.Dataset(coords={"chain": [0], "draw": [0]})
-        return cls(forward, None, posterior, {"table": forward.hyper[None]}, {}, {})
+        return cls(forward, None, posterior, {"table": forward.hyper[None]}, {}, {}, units=units)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -284,13 +287,33 @@ def _stored_fit(result: Any, name: str | None) -> Fit:
     forward.interpolates_smoothly = key.removesuffix(_RECORD) + SMOOTH_FLAG in result["constant_data"]
     with warnings.catch_warnings(action="ignore"):  # They were given when the model was built.
         observed = record["comparison"] and ObservationModel.from_record(record["comparison"], forward)
-    sources = record["hyperparameters"], record["parameters"], record["prior_draws"]
-    fit = Fit(forward, observed, posterior, *sources, record.get("region", {}), record.get("simulator", {}))
+    hyper, parameters = (_with_held(record[own], result) for own in ("hyperparameters", "parameters"))
+    sources = hyper, parameters, record["prior_draws"]
+    notes = result["constant_data"].get(key.removesuffix(_RECORD) + NOTES)
+    units = Units() if notes is None else Units(**detach_record(notes.to_numpy())["units"])
+    fit = Fit(
+        forward, observed, posterior, *sources, record.get("region", {}), record.get("simulator", {}), units
+    )
     if (simulator := remembered_simulator(words)) is not None and (draws := fit.simulated):
         draws.forward.function = draws.link_when_needed(
             simulator, Reading.from_record(fit.calling["reading"])
         )
     return fit
+
+
+def _with_held(sources: Record, result: xr.DataTree) -> Record:
+    """Put in the values of variables that ``pm.do`` or ``pm.observe`` has held."""
+    groups = [result[own] for own in ("constant_data", "observed_data") if own in result.children]
+    held = {
+        name: own
+        for group in groups
+        for name, own in group.data_vars.items()
+        if name not in result["posterior"]
+    }
+    return {
+        key: held[own].to_numpy() if isinstance(own, str) and own in held else own
+        for key, own in sources.items()
+    }
 
 
 def stored_names(result: xr.DataTree) -> dict[str, str]:

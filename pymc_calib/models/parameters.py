@@ -45,6 +45,8 @@ _OUR_NAMES = (
         "control",
         "noise_group",
         "record",
+        "notes",
+        "observations",
         "likelihood",
         "bounds",
         "outputs",
@@ -301,7 +303,8 @@ def prior_of(inputs: InputSpace, sources: Record, prior_draws: Record, region: R
     whole = [name for name, own in draws.items() if name in inputs.bounds and (own == own.round()).all()]
     constraint = Constraint([*region.get("stated", ()), *region.get("found", ())])
     draws |= {name: own for name, own in fixed.items() if len(own) == 1}
-    joint = JointDensity.from_record(region["joint"]) if "joint" in region else None
+    tied = [name for name in region.get("joint", {}).get("names", ()) if name not in fixed]
+    joint = JointDensity.from_record(region["joint"]).of(tied) if tied else None
     return InputPrior(inputs, constraint, draws, whole, region.get("correlation"), joint)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 
+from pymc_calib.data.units import with_unit
 from pymc_calib.plots.canvas import LITERAL, MAIN, colours, title, wrapped
 from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, control_labels, control_text, dodges
 from pymc_calib.plots.panels import Panel
@@ -41,13 +42,21 @@ class Experiments:
             -1
         )
         position = np.where(same.any(axis=1), same.argmax(axis=1), -1)[aligned.experiment]
-        return cls(measured, values, control_labels(space, aligned.control_names, values), position, False)
+        return cls(
+            measured,
+            values,
+            control_labels(space, aligned.control_names, values, measured.units),
+            position,
+            False,
+        )
 
     def merged(self) -> tuple[Self, np.ndarray]:
         """Return one experiment for each setting of the controls, in their order; and one that stands for each."""
         settings, first, setting_of = np.unique(self.controls, axis=0, return_index=True, return_inverse=True)
         names = self.measured.aligned.control_names
-        labels = control_labels(self.measured.inputs, names, settings) if names else [UNNAMED]
+        labels = (
+            control_labels(self.measured.inputs, names, settings, self.measured.units) if names else [UNNAMED]
+        )
         labels = [self.labels[at] for at in first] if len(first) == len(self.labels) else labels
         return replace(self, controls=settings, labels=labels, of_entry=setting_of[self.of_entry]), first
 
@@ -64,7 +73,7 @@ class Experiments:
                 panel.positions[0] + offset, quantity, np.s_[:, experiment], entries[own], x[own] + offset
             )
             self.measured.draw(ax, entries[own], x[own] + offset, colour, quantity.less[entries[own]], room)
-        panel.label(ax, quantity.label, quantity.name)
+        panel.label(ax, quantity.label(panel), quantity.name)
 
     @property
     def varying(self) -> np.ndarray:
@@ -91,11 +100,15 @@ class Experiments:
             same = _same(space.values_to_unit(values[:1], aligned.control_names), aligned.unit_controls[rows])
             is_here = np.delete(same, at, axis=1).all(axis=1)
             x, observed_x = values[:, at], measured.controls[rows, at]
-            scale = Scale.of_input(space, aligned.control_names[at]).covering([*x, *observed_x]).padded()
+            scale = (
+                Scale.of_input(space, aligned.control_names[at], measured.units)
+                .covering([*x, *observed_x])
+                .padded()
+            )
             is_joined = not self.are_observed and not len(scale.ticks) and len(x) > 1
         elif len(values) > MOST_TICKS and len(self.varying):
             x, observed_x = simulated, simulated[self.of_entry[entries]]
-            scale = Scale("the simulator's median", is_log=quantity.is_log)
+            scale = Scale("the simulator's median", is_log=quantity.is_log, unit=panel.unit)
         else:
             x, observed_x = np.arange(len(values)), self.of_entry[entries]
             scale = Scale("experiment", ticks=[label.removeprefix("experiment ") for label in self.labels])
@@ -107,7 +120,7 @@ class Experiments:
             self._tabulate(ax)
         else:
             scale.apply(ax)
-        ax.set_ylabel(wrapped(panel.title or quantity.label, 32), **LITERAL)
+        ax.set_ylabel(wrapped(quantity.label(panel), 32), **LITERAL)
         title(ax, quantity.name)
 
     def _tabulate(self, ax: Axes) -> None:
@@ -117,13 +130,19 @@ class Experiments:
             [control_text(space, name, own, digits=4) for name, own in zip(names, row, strict=True)]
             for row in self.controls[:, self.varying]
         ]
-        style = LITERAL | {"fontsize": "small"}
+        names = [with_unit(name, self.measured.units.of(name)) for name in names]
+        style: dict[str, Any] = LITERAL | {"fontsize": "small"}
         if len(cells) * (1 + max(len(cell) for row in cells for cell in row)) > 5 * MOST_TICKS:
             ax.set_xticks(range(len(cells)), map(", ".join, cells), rotation=90, **style)
             ax.set_xlabel(wrapped(", ".join(names), 60), **LITERAL)
         else:
             ax.set_xticks(range(len(cells)), map("\n".join, cells), **style)
-            corner = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right", "va": "top"}
+            corner: dict[str, Any] = {
+                "xycoords": "axes fraction",
+                "textcoords": "offset points",
+                "ha": "right",
+                "va": "top",
+            }
             ax.annotate("\n".join(names), (0, 0), (-4, -7), **corner, **style)
         ax.set_xlim(-0.5, len(cells) - 0.5)
 
@@ -145,7 +164,7 @@ class Experiments:
         norm.autoscale_None(np.append(median[~np.isnan(median)], observed))
         style = {"norm": norm, "cmap": "RdBu_r" if quantity.is_difference else "viridis"}
         circles = "mean observed" if counts.max(initial=0) > 1 else "observed"
-        panel.shade(axes[0], median, f"median; circles: {circles}", **style)
+        panel.shade(axes[0], median, f"{with_unit('median', panel.unit)}; circles: {circles}", **style)
         size = np.clip(5000 / max(len(marks), 1), 2, 36)
         style |= {"s": size, "linewidths": size / 50, "edgecolors": "black"}
         for is_new in np.unique(marks[:, 2]):
@@ -154,9 +173,13 @@ class Experiments:
             axes[0].scatter(*marks[chosen, :2].T, c=observed[chosen], marker=marker, **style)
         if is_last and quantity.noisy is not None:
             widths = np.ptp(quantity.noisy[:, experiment], axis=0)
-            panel.shade(axes[1], widths, "width of the band, with noise", cmap="Purples")
+            panel.shade(
+                axes[1], widths, with_unit("width of the band, with noise", panel.unit), cmap="Purples"
+            )
         else:
-            panel.shade(axes[1], upper - lower, "width of the band", cmap="Purples", vmin=0)
+            panel.shade(
+                axes[1], upper - lower, with_unit("width of the band", panel.unit), cmap="Purples", vmin=0
+            )
         for ax in axes:
             panel.label(ax, heading=quantity.name if label == UNNAMED else f"{quantity.name}\n{label}")
 
@@ -195,7 +218,7 @@ class _Bands:
     def _fill(self, x: np.ndarray, ends: np.ndarray, alpha: float, n_bars: int) -> None:
         is_known = ~np.isnan(ends).any(axis=0)
         if n_bars:
-            style = {"alpha": 1.3 * alpha, "lw": self._width(n_bars), "zorder": 1}
+            style: dict[str, Any] = {"alpha": 1.3 * alpha, "lw": self._width(n_bars), "zorder": 1}
             self.ax.vlines(x[is_known], *ends[:, is_known], color=self.colour, **style)
         else:
             alpha /= self.n_overlapping**0.4

@@ -5,6 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
+from pymc_calib.data.units import Units, with_unit
 from pymc_calib.plots.canvas import ACCENT, MAIN, MUTED, flowing_grid, title
 from pymc_calib.plots.sources import Names, checked_analysis, chosen
 
@@ -54,11 +55,11 @@ def closure(result: xr.Dataset, *, inputs: Names = None, figure: FigureBase | No
     result = result.sel(input=chosen(inputs, result["input"].values.tolist(), "input"))
     axes = flowing_grid(figure, 1 + result.sizes["input"])
     _coverage(axes.flat[0], result)
+    units = Units.read_from(result)
     for ax, name in zip(axes.flat[1:], result["input"].values.tolist(), strict=False):
         _intervals(ax, result.sel(input=name))
-        title(
-            ax, f"{name}\ncovered in {int(result['covered'].sel(input=name).sum())} of {result.sizes['run']}"
-        )
+        count = int(result["covered"].sel(input=name).sum())
+        title(ax, f"{with_unit(name, units.of(name))}\ncovered in {count} of {result.sizes['run']}")
     return axes
 
 

@@ -60,10 +60,10 @@ def basis(
     >>> emulator = pmc.Emulator.fit(runs)
     >>> axes = pmc.plots.basis(emulator)
     """
-    forward = fit_of(idata, name, "basis").forward
+    forward = (fit := fit_of(idata, name, "basis")).forward
     vectors = forward.basis[:, : min(forward.n_components, _MOST_VECTORS)]
     shapes = (vectors / np.abs(vectors).max(axis=0)).T
-    labels, panels = _component_labels(forward), panels_of(forward.outputs.index, series)
+    labels, panels = _component_labels(forward), panels_of(forward.outputs.index, fit.units, series)
     axes = flowing_grid(figure, 1 + sum(len(shapes[:_MOST_MAPS]) if panel.is_map else 1 for panel in panels))
     free, entries = iter(axes.flat), {}
     for panel in panels:

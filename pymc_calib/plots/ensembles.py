@@ -15,6 +15,7 @@ from pymc_calib.data.aliases import Table
 from pymc_calib.data.alignment import align
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.observations import Observations
+from pymc_calib.data.units import with_unit
 from pymc_calib.plots.canvas import (
     ACCENT,
     LITERAL,
@@ -82,7 +83,10 @@ def design(
     ensemble, _ = ensemble_of(ensemble, name, "design")
     space = ensemble.inputs
     names = chosen(inputs, space.names, "input")
-    columns, scales = [space.find(own) for own in names], [Scale.of_input(space, own) for own in names]
+    columns, scales = (
+        [space.find(own) for own in names],
+        [Scale.of_input(space, own, ensemble._units) for own in names],
+    )
     old = space.to_values(ensemble.design)[:, columns].T
     new = old[:, :0] if proposed is None else space.to_values(proposed)[:, columns].T
     failed = ensemble._failed_values[:, columns].T
@@ -155,8 +159,9 @@ def runs(
     ensemble, fit = ensemble_of(ensemble, name, "runs")
     aligned = fit.observed.aligned if fit and fit.observed else None
     aligned = aligned if observations is None else align(observations, ensemble.inputs, ensemble.output_space)
-    measured = None if aligned is None else Measured(ensemble.inputs, aligned)
-    panels = panels_of(ensemble.index, series, output_sizes(ensemble))
+    units = ensemble._units if observations is None else ensemble._units.joined(observations._units)
+    measured = None if aligned is None else Measured(ensemble.inputs, aligned, units)
+    panels = panels_of(ensemble.index, units, series, output_sizes(ensemble))
     mark: dict[str, Any] = {} if any(panel.is_curve for panel in panels) else {"marker": ".", "linestyle": ""}
     entries = {"runs": Line2D([], [], color=MUTED, **mark)}
     if len(panels) == 1 and len(panels[0].rows) == 1:
@@ -166,7 +171,7 @@ def runs(
     axes = flowing_grid(figure, len(panels))
     for ax, panel in zip(axes.flat, panels, strict=False):
         (_mean_map if panel.is_map else _spaghetti)(ax, ensemble, panel, measured)
-        panel.label(ax, "output")
+        panel.label(ax, panel.measure())
     if measured:
         palette = colours(len(measured.labels))
         entries |= {measured.labels[at]: dot(palette[at]) for at in legend_sample(measured.labels)}
@@ -205,7 +210,12 @@ def _mean_map(ax: Axes, ensemble: Ensemble, panel: Panel, measured: Measured | N
         observed = measured.aligned.values[entries]
     both = np.append(mean, observed)
     norm = (LogNorm if ensemble.output_space.log[panel.rows].all() else Normalize)(both.min(), both.max())
-    panel.shade(ax, mean, "mean of the runs" + ("; circles: observed" if len(observed) else ""), norm=norm)
+    panel.shade(
+        ax,
+        mean,
+        with_unit("mean of the runs", panel.unit) + ("; circles: observed" if len(observed) else ""),
+        norm=norm,
+    )
     ax.scatter(positions[0], positions[1], c=observed, norm=norm, edgecolors="black")
 
 
@@ -215,7 +225,7 @@ def _against_inputs(
     space = ensemble.inputs
     axes, design_values = flowing_grid(figure, len(space.names)), space.to_values(ensemble.design)
     for ax, name, x in zip(axes.flat, space.names, design_values.T, strict=False):
-        scale = Scale.of_input(space, name)
+        scale = Scale.of_input(space, name, panel.units)
         Scale("", is_log=ensemble.output_space.log[panel.rows].all()).apply(ax, "y")
         ax.plot(scale.jittered(x, 0), ensemble.outputs[:, panel.rows[0]], ".", color=MUTED)
         scale.padded().apply(ax)
@@ -231,5 +241,5 @@ def _against_inputs(
                 aligned.values[entries], 0, 1, MAIN, lw=0.8, alpha=0.6, transform=ax.get_yaxis_transform()
             )
     for ax in axes[:, 0]:
-        ax.set_ylabel(wrapped(panel.title or "output", 32), **LITERAL)
+        ax.set_ylabel(wrapped(panel.measure(), 32), **LITERAL)
     return axes

@@ -8,8 +8,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_calib.analysis.kinds import entries_of, kind_of, parameter_names, posterior_of
+from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.names import match_names
 from pymc_calib.data.pairing import in_order
+from pymc_calib.data.units import Units
 from pymc_calib.models.fit import Fit
 from pymc_calib.plots.pairs import MOST_SIDES
 from pymc_calib.plots.scales import Scale
@@ -66,6 +68,10 @@ def _own(names: Sequence[str], source: Fit | xr.Dataset, sources: Sequence[Fit |
 def _alike(row: list[Marginal | None]) -> list[Marginal | None]:
     """Give marginals of one parameter the same categories, or the same kind of axis."""
     scales = [own.whole for own in row if own]
+    if len(units := {own.unit for own in scales} - {""}) > 1:
+        warn(
+            f"{scales[0].label!r} has the units {listed(sorted(units))} in different results. Nothing is converted."
+        )
     if all(len(own.ticks) for own in scales):
         ticks = list(dict.fromkeys(tick for own in scales for tick in own.ticks))
         if all(isinstance(own.ticks, range) for own in scales):
@@ -107,7 +113,9 @@ def _marginals(fit: Fit, names: Names, truth: Mapping[str, Any] | None) -> list[
         draws = fit.parameters[name].reshape(np.prod(fit.shape), -1).T
         labels = [f"{name} [{label}]" for label in fit.calibration.aligned.experiment_labels]
         for at, own in enumerate(draws):
-            whole = replace(Scale.of_input(space, name), label=labels[at] if len(draws) > 1 else name)
+            whole = replace(
+                Scale.of_input(space, name, fit.units), label=labels[at] if len(draws) > 1 else name
+            )
             true = true_values[name][at] if name in true_values else None
             marginals.append(Marginal(own, fit.prior_draws.get(name), true, whole, zoomed(whole, own)))
     return marginals
@@ -129,10 +137,14 @@ def _marginals_of_any(
                 f"truth has {np.size(value)} values for {name!r}, but the posterior has {len(labels)}."
             )
         true_values |= zip(labels, np.broadcast_to(np.ravel(value).astype(float), len(labels)), strict=True)
-    return [_covering(label, own.ravel(), true_values.get(label)) for label, own in entries.items()]
+    units = Units.found_in(posterior)
+    return [
+        _covering(label, own.ravel(), true_values.get(label), units.of(label))
+        for label, own in entries.items()
+    ]
 
 
-def _covering(label: str, draws: np.ndarray, truth: float | None) -> Marginal:
+def _covering(label: str, draws: np.ndarray, truth: float | None, unit: str = "") -> Marginal:
     """Return a marginal with no prior, on an axis that suits its draws."""
     if not np.isfinite(draws).all():
         raise ValueError(f"Some draws of {label!r} are not finite. Choose others with parameters=.")
@@ -144,7 +156,7 @@ def _covering(label: str, draws: np.ndarray, truth: float | None) -> Marginal:
     least, most = np.quantile(draws, [0.001, 0.999])
     is_log = least > 0 and most > _LONG_TAIL * np.median(draws) and (truth is None or truth > 0)
     margin = 0.0 if most > least else abs(least) / 10 or 1.0
-    scale = Scale(label, is_log=bool(is_log), limits=(least - margin, most + margin))
+    scale = Scale(label, is_log=bool(is_log), limits=(least - margin, most + margin), unit=unit)
     return Marginal(draws, np.empty(0), truth, scale, scale)
 
 

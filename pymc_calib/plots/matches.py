@@ -7,6 +7,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 
+from pymc_calib.data.units import Units
 from pymc_calib.plots.canvas import ACCENT, MAIN, evenly, legend
 from pymc_calib.plots.pairs import below_diagonal, bin_edges, triangle
 from pymc_calib.plots.scales import Scale
@@ -107,4 +108,9 @@ def _scale(result: xr.Dataset, name: str) -> Scale:
     own = result.sel(input=name)
     if labels := [label for label in own["category"].values.tolist() if label]:
         return Scale(name, ticks=labels)
-    return Scale(name, is_log=bool(own["log"]), limits=(float(own["lower"]), float(own["upper"])))
+    return Scale(
+        name,
+        is_log=bool(own["log"]),
+        limits=(float(own["lower"]), float(own["upper"])),
+        unit=Units.read_from(result).of(name),
+    )

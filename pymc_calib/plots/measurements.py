@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 
 from pymc_calib.data.alignment import AlignedObservations
 from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.units import Units
 from pymc_calib.plots.canvas import evenly
 
 # What stands for a lone experiment with no controls.
@@ -31,6 +32,7 @@ class Measured:
 
     inputs: InputSpace
     aligned: AlignedObservations
+    units: Units
     n_held_out: int = 0
 
     def is_held_out(self, entries: np.ndarray) -> np.ndarray:
@@ -55,7 +57,7 @@ class Measured:
     def labels(self) -> list[str]:
         """Each experiment's own label if the user gave one, and otherwise its controls."""
         own = self.aligned.experiment_labels
-        settings = control_labels(self.inputs, self.aligned.control_names, self.controls)
+        settings = control_labels(self.inputs, self.aligned.control_names, self.controls, self.units)
         if own == tuple(range(len(own))) and all(settings) and len(set(settings)) == len(own):
             return settings
         return [UNNAMED] if own == (0,) else [f"experiment {label}" for label in own]
@@ -104,9 +106,12 @@ def control_text(space: InputSpace, name: str, value: float, digits: int = 6) ->
     return str(space.categories[name][int(value)]) if name in space.categories else f"{value:.{digits}g}"
 
 
-def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray) -> list[str]:
+def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray, units: Units) -> list[str]:
     return [
-        ", ".join(f"{name} = {control_text(space, name, own)}" for name, own in zip(names, row, strict=True))
+        ", ".join(
+            f"{name} = {control_text(space, name, own)} {units.of(name)}".rstrip()
+            for name, own in zip(names, row, strict=True)
+        )
         for row in values
     ]
 

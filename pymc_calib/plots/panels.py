@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.names import find_distinct_names
+from pymc_calib.data.units import Units, with_unit
 from pymc_calib.plots.canvas import DASHES, LITERAL, colour_bar, evenly, title, wrapped
 from pymc_calib.plots.scales import Scale, as_positions
 
@@ -31,6 +32,7 @@ class Panel:
     title: str
     columns: tuple[str, ...]
     scales: tuple[Scale, ...]
+    units: Units
 
     @property
     def is_map(self) -> bool:
@@ -46,6 +48,18 @@ class Panel:
         if not self.columns:
             return np.arange(len(self.rows), dtype=float)[None]
         return self._coordinates(self.index.take(self.rows))
+
+    @property
+    def unit(self) -> str:
+        """That of its outputs, if they have one and the same."""
+        distinct = np.unique(self.units.of_outputs(self.index.take(self.rows)))
+        return str(distinct[0]) if len(distinct) == 1 else ""
+
+    def measure(self, pattern: str = "{}") -> str:
+        """Return what its outputs are, with their unit, set in a ``pattern``."""
+        is_named = len(self.rows) == 1 and self.title not in ("", "value")
+        name = self.title if is_named else self.units.output_name or "output"
+        return with_unit(pattern.format(name), self.unit)
 
     def place(self, located: OutputIndex) -> tuple[np.ndarray, np.ndarray]:
         """Return which entries of another index belong here, and their positions."""
@@ -102,8 +116,10 @@ class Panel:
         return artist
 
 
-def panels_of(index: OutputIndex, series: Series = None, sizes: np.ndarray | None = None) -> list[Panel]:
-    """Return a panel for each series, and one for all the single outputs unless their ``sizes`` are unlike."""
+def panels_of(
+    index: OutputIndex, units: Units, series: Series = None, sizes: np.ndarray | None = None
+) -> list[Panel]:
+    """Return a panel for each series, and one for all the single outputs unless their ``sizes`` or units differ."""
     codes, first_rows, counts = np.unique(index.series, return_index=True, return_counts=True)
     names = index.take(first_rows).series_labels()
     chosen = np.arange(len(codes))
@@ -114,7 +130,7 @@ def panels_of(index: OutputIndex, series: Series = None, sizes: np.ndarray | Non
         if not len(chosen):
             raise ValueError(f"series is empty. Use some of {listed(names, most=50)}.")
     panels = [
-        _series(index, np.flatnonzero(index.series == codes[at]), names[at])
+        _series(index, np.flatnonzero(index.series == codes[at]), names[at], units)
         for at in chosen
         if counts[at] > 1
     ]
@@ -124,30 +140,31 @@ def panels_of(index: OutputIndex, series: Series = None, sizes: np.ndarray | Non
     singles = first_rows[chosen[counts[chosen] == 1]]
     if not len(singles):
         return panels
-    together = _side_by_side(index, singles)
+    together = _side_by_side(index, singles, units)
     is_unlike = sizes is not None and sizes[singles].max() > _ALIKE * sizes[singles].min()
+    is_unlike |= len(set(units.of_outputs(index.take(singles)))) > 1
     return panels + (one_each(together) if is_unlike and len(singles) <= MOST_PANELS else [together])
 
 
 def one_each(panel: Panel) -> list[Panel]:
     """Split single outputs into a panel each."""
-    return [_side_by_side(panel.index, row) for row in panel.rows[:, None]]
+    return [_side_by_side(panel.index, row, panel.units) for row in panel.rows[:, None]]
 
 
-def _side_by_side(index: OutputIndex, rows: np.ndarray, name: str = "") -> Panel:
+def _side_by_side(index: OutputIndex, rows: np.ndarray, units: Units, name: str = "") -> Panel:
     labels = index.take(rows).labels()
     if len(rows) == 1:
-        return Panel(index, rows, "" if labels == ["0"] else labels[0], (), (Scale("", ticks=[""]),))
-    return Panel(index, rows, name, (), (Scale("", ticks=labels),))
+        return Panel(index, rows, "" if labels == ["0"] else labels[0], (), (Scale("", ticks=[""]),), units)
+    return Panel(index, rows, name, (), (Scale("", ticks=labels),), units)
 
 
-def _series(index: OutputIndex, rows: np.ndarray, name: str) -> Panel:
+def _series(index: OutputIndex, rows: np.ndarray, name: str, units: Units) -> Panel:
     columns = {key: column[rows] for key, column in _columns(index).items() if column.dtype.kind != "U"}
     varying = {key: column for key, column in columns.items() if len(np.unique(column)) > 1}
     if len(varying) > 2:
-        return _side_by_side(index, rows, name)
-    scales = tuple(Scale.of_column(key, column) for key, column in varying.items())
-    return Panel(index, rows[np.lexsort(list(varying.values()))], name, tuple(varying), scales)
+        return _side_by_side(index, rows, units, name)
+    scales = tuple(Scale.of_column(key, column, units) for key, column in varying.items())
+    return Panel(index, rows[np.lexsort(list(varying.values()))], name, tuple(varying), scales, units)
 
 
 def _columns(index: OutputIndex) -> dict[str, np.ndarray]:

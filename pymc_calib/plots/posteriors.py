@@ -1,6 +1,7 @@
 """The corner plot of a model's parameters."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,8 @@ def corner(
     scales, is_overlay = [_axis([own for own in row if own]) for row in rows], len(results) > 1
     axes, palette = triangle(figure, scales, "parameters"), _COLOURS[: len(results)]
     truths = [next((own.truth for own in row if own and own.truth is not None), None) for row in rows]
-    true_style, has_prior = _TRUTH | ({"color": "black"} if is_overlay else {}), False
+    true_style: dict[str, Any] = _TRUTH | ({"color": "black"} if is_overlay else {})
+    has_prior = False
     for ax, row, true in zip(axes.diagonal(), rows, truths, strict=True):
         for own, colour, offset in zip(row, palette, dodges(len(row)), strict=True):
             if own and len(own.shown.ticks):
@@ -140,7 +142,7 @@ def _axis(marginals: list[Marginal]) -> Scale:
     """Return an axis that covers them all, and a true value that they have missed."""
     scale = marginals[0].shown
     for own in marginals:
-        scale = scale.covering(own.shown.limits)
+        scale = replace(scale.covering(own.shown.limits), unit=scale.unit or own.shown.unit)
     for truth in (own.truth for own in marginals if own.truth is not None):
         if scale.limits is not None and not scale.limits[0] < truth < scale.limits[1]:
             return scale.covering(truth).padded()

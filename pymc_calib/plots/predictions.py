@@ -113,16 +113,16 @@ def prediction(
     inputs, space, measured = (
         fit.forward.inputs,
         fit.forward.outputs,
-        Measured(fit.forward.inputs, fit.calibration.aligned),
+        Measured(fit.forward.inputs, fit.calibration.aligned, fit.units),
     )
     is_stored_only = bool(fit.simulated and fit.simulated.forward.function is None and controls is None)
     rng, held_out = np.random.default_rng(random_seed), None
     if observations is not None:
         count = len(aligned_with(fit, observations).values)
         held_out = HeldOut(_thinned(fit, count, len(observations.experiment_labels)), observations, rng)
-        measured = Measured(inputs, held_out.joined(), count)
+        measured = Measured(inputs, held_out.joined(), fit.units, count)
     index = _observed_points(fit) if is_stored_only else space.index
-    panels = [panel.thinned() for panel in panels_of(index, series, _sizes(fit, index))]
+    panels = [panel.thinned() for panel in panels_of(index, fit.units, series, _sizes(fit, index))]
     rows = np.concatenate([panel.rows for panel in panels])
     are_single = len(rows) == len(set(index.series[rows])) <= MOST_PANELS
     against_controls = are_single and (len(measured.labels) > 1 or bool(measured.aligned.control_names))
@@ -230,7 +230,7 @@ def _sweep(fit: Fit) -> dict[str, np.ndarray] | None:
     names, space = fit.calibration.aligned.control_names, fit.forward.inputs
     if len(names) != 1 or names[0] in space.categories or _differs_by_experiment(fit):
         return None
-    return {names[0]: Scale.of_input(space, names[0]).spaced(_SWEEP_POINTS)}
+    return {names[0]: Scale.of_input(space, names[0], fit.units).spaced(_SWEEP_POINTS)}
 
 
 def _shown(experiments: Experiments, panels: list[Panel]) -> np.ndarray:
@@ -256,7 +256,7 @@ def _name_beside(ax: Axes, labels: list[str]) -> None:
 
 def _legend(labels: list[str], probability: float, are_named_beside: bool) -> dict[str, Any]:
     key, palette = "0.4" if len(labels) > 1 else MAIN, colours(len(labels))
-    named = [] if are_named_beside else legend_sample(labels)
+    named = legend_sample([] if are_named_beside else labels)
     return {labels[at]: Line2D([], [], color=palette[at]) for at in named} | {
         UNNAMED: dot(key),
         f"{100 * probability:g}% band": Patch(color=key, alpha=BAND_ALPHA + NOISE_ALPHA, lw=0),

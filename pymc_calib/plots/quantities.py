@@ -13,6 +13,7 @@ from pymc_calib.analysis.outcomes import known_noise, shifted
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.models.fit import Fit
+from pymc_calib.plots.panels import Panel
 from pymc_calib.plots.scales import Scale
 
 
@@ -32,9 +33,8 @@ class Quantity:
     is_difference: bool = False
     is_log: bool = False
 
-    @property
-    def label(self) -> str:
-        return "difference" if self.is_difference else "output"
+    def label(self, panel: Panel) -> str:
+        return panel.measure("difference in {}" if self.is_difference else "{}")
 
     def of_outputs(self, is_kept: np.ndarray) -> Self:
         noisy = None if self.noisy is None else self.noisy[..., is_kept]

@@ -10,6 +10,7 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 
 from pymc_calib.data.inputs import InputSpace
+from pymc_calib.data.units import Units, with_unit
 from pymc_calib.plots.canvas import LITERAL, wrapped
 
 _MOST_LINES_OF_LABELS = 36
@@ -24,18 +25,21 @@ class Scale:
     is_date: bool = False
     ticks: Sequence[Any] = ()
     limits: tuple[float, float] | None = None
+    unit: str = ""
 
     @classmethod
-    def of_input(cls, space: InputSpace, name: str) -> Self:
+    def of_input(cls, space: InputSpace, name: str, units: Units) -> Self:
         if name in space.categories:
             return cls(name, ticks=space.categories[name])
-        return cls(name, is_log=bool(space.log[space.find(name)]), limits=space.bounds[name])
+        return cls(
+            name, is_log=bool(space.log[space.find(name)]), limits=space.bounds[name], unit=units.of(name)
+        )
 
     @classmethod
-    def of_column(cls, name: str, column: np.ndarray) -> Self:
+    def of_column(cls, name: str, column: np.ndarray, units: Units) -> Self:
         if column.dtype.kind in "mM":
             return cls(name, is_date=True) if column.dtype.kind == "M" else cls(f"{name} (days)")
-        return cls(name, is_log=_is_log_spaced(np.unique(column)))
+        return cls(name, is_log=_is_log_spaced(np.unique(column)), unit=units.of(name))
 
     def straightened(self, values: Any) -> np.ndarray:
         """Return values in units in which the axis is linear."""
@@ -75,7 +79,9 @@ class Scale:
         """Set up the "x" or "y" side of ``ax``. ``compact`` suits the small panels of a grid of pairs."""
         axis = ax.xaxis if side == "x" else ax.yaxis
         size: dict[str, Any] = {"fontsize": "small"} if compact else {}
-        axis.set_label_text(wrapped(self.label, 20 if compact else 36), **LITERAL, **size)
+        axis.set_label_text(
+            wrapped(with_unit(self.label, self.unit), 20 if compact else 36), **LITERAL, **size
+        )
         if compact:
             axis.set_tick_params(labelsize="small")
         if len(self.ticks):

@@ -9,6 +9,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import FigureBase
 
+from pymc_calib.data.units import Units, with_unit
 from pymc_calib.plots.canvas import (
     LITERAL,
     MAIN,
@@ -20,9 +21,9 @@ from pymc_calib.plots.canvas import (
     title,
     wrapped,
 )
-from pymc_calib.plots.panels import MOST_PANELS, Panel, Series, panels_of
+from pymc_calib.plots.panels import MOST_PANELS, Panel, Series
 from pymc_calib.plots.scales import Scale
-from pymc_calib.plots.sources import Names, checked_analysis, chosen, index_of
+from pymc_calib.plots.sources import Names, checked_analysis, chosen, panels_in
 
 _MOST_MAPS = 4
 _LONG_NAME = 28
@@ -65,7 +66,7 @@ def sensitivity(result: xr.Dataset, *, series: Series = None, figure: FigureBase
     needed = ["first_order", "total", "pairwise", "total_by_output"]
     result = checked_analysis(result, "sensitivity", "sensitivity", needed)
     names = result["input"].values.tolist()
-    panels = panels_of(index_of(result), series) if result.sizes["output"] > 1 else []
+    panels = panels_in(result, series) if result.sizes["output"] > 1 else []
     key, label, n_pooled = (
         ("shapley", "Shapley effect", 1) if "shapley" in result else ("total", "total index", 2)
     )
@@ -183,7 +184,7 @@ def main_effects(
         raise ValueError("Groups and fixed inputs have no main effect. Call sensitivity without groups=.")
     names = chosen(inputs, result["input"].values[varies].tolist(), "input")
     sizes = np.nanmax(np.abs(result["main_effect"].to_numpy()), axis=(0, 1))
-    panels = [panel.thinned() for panel in panels_of(index_of(result), series, sizes)]
+    panels = [panel.thinned() for panel in panels_in(result, series, sizes)]
     axes = (
         flowing_grid(figure, len(names))
         if len(panels) == 1
@@ -198,26 +199,30 @@ def main_effects(
             effect = effect.isel(level=np.isfinite(effect["value"].to_numpy()))
             if panel.is_map:
                 panel.shade(
-                    ax, np.ptp(effect["main_effect"].to_numpy(), axis=0), "range", vmin=0, vmax=widest
+                    ax,
+                    np.ptp(effect["main_effect"].to_numpy(), axis=0),
+                    with_unit("range", panel.unit),
+                    vmin=0,
+                    vmax=widest,
                 )
                 panel.label(ax, heading=name)
                 continue
             if ax is not own_axes[0]:
                 ax.sharey(own_axes[0])
             if panel.is_curve or len(panel.rows) > MOST_PANELS:
-                _by_level(ax, panel, effect, _scale(name, effect))
+                _by_level(ax, panel, effect, _scale(name, effect, panel.units))
             else:
-                entries |= _by_output(ax, panel, effect, _scale(name, effect))
+                entries |= _by_output(ax, panel, effect, _scale(name, effect, panel.units))
     if entries:
         legend(axes, entries)
     return axes
 
 
-def _scale(name: str, effect: xr.Dataset) -> Scale:
+def _scale(name: str, effect: xr.Dataset, units: Units) -> Scale:
     labels, values = effect["category"].values.tolist(), effect["value"].to_numpy()
     if any(labels):
         return Scale(name, ticks=labels)
-    return Scale(name, is_log=bool(effect["log"]), limits=(values[0], values[-1]))
+    return Scale(name, is_log=bool(effect["log"]), limits=(values[0], values[-1]), unit=units.of(name))
 
 
 def _by_level(ax: Axes, panel: Panel, effect: xr.Dataset, scale: Scale) -> None:
@@ -233,7 +238,7 @@ def _by_level(ax: Axes, panel: Panel, effect: xr.Dataset, scale: Scale) -> None:
         for curve, value in zip(curves, effect["value"].to_numpy(), strict=True):
             panel.line(ax, curve, color=shades.to_rgba(value), linewidth=1)
         colour_bar(ax, shades)
-    panel.label(ax, "change in output", scale.label)
+    panel.label(ax, panel.measure("change in {}"), with_unit(scale.label, scale.unit))
 
 
 def _by_output(ax: Axes, panel: Panel, effect: xr.Dataset, scale: Scale) -> dict[str, Any]:
@@ -248,5 +253,5 @@ def _by_output(ax: Axes, panel: Panel, effect: xr.Dataset, scale: Scale) -> dict
             lines += ax.plot(x, y, **style)
             ax.fill_between(x, y - width, y + width, color=style["color"], alpha=0.2, linewidth=0)
     scale.apply(ax)
-    ax.set_ylabel(wrapped((panel.title or "output") if is_alone else "change in output", 32), **LITERAL)
+    ax.set_ylabel(wrapped(panel.measure("{}" if is_alone else "change in {}"), 32), **LITERAL)
     return {} if is_alone else dict(zip(panel.scales[0].ticks, lines, strict=True))

@@ -11,7 +11,9 @@ from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed
 from pymc_calib.data.names import find_distinct_names
+from pymc_calib.data.units import Units
 from pymc_calib.models.fit import Fit, read_fit
+from pymc_calib.plots.panels import Panel, Series, panels_of
 from pymc_calib.simulators.batches import AnySimulator
 
 type Names = str | Sequence[str] | None
@@ -49,7 +51,7 @@ def ensemble_of(source: Any, name: str | None, plot: str) -> tuple[Ensemble, Fit
     if isinstance(source, Ensemble):
         return source, None
     fit = fit_of(source, name, plot, "an Ensemble, a sampled result or an Emulator")
-    return fit.forward.ensemble, fit
+    return fit.forward.ensemble._with(_units=fit.units), fit
 
 
 def checked_analysis(result: Any, plot: str, analysis: str, needed: Sequence[str]) -> xr.Dataset:
@@ -80,6 +82,12 @@ def index_of(result: xr.Dataset) -> OutputIndex:
             for own in columns
         }
     )
+
+
+def panels_in(result: xr.Dataset, series: Series, sizes: np.ndarray | None = None) -> list[Panel]:
+    """Return the panels of an analysis's outputs."""
+    index = index_of(result)
+    return panels_of(index, Units.read_from(result, index), series, sizes)
 
 
 def chosen(names: Names, valid: Sequence[str], what: str) -> list[str]:

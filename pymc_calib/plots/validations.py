@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from scipy.special import ndtri
 
+from pymc_calib.data.units import with_unit
 from pymc_calib.plots.canvas import MAIN, MUTED, evenly, grid, legend, title
-from pymc_calib.plots.panels import Panel, Series, panels_of
+from pymc_calib.plots.panels import Panel, Series
 from pymc_calib.plots.scales import Scale
-from pymc_calib.plots.sources import checked_analysis, index_of
+from pymc_calib.plots.sources import checked_analysis, panels_in
 
 _MOST_DOTS = 5000
 _ERRORS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -61,7 +62,7 @@ def validation(result: xr.Dataset, *, series: Series = None, figure: FigureBase 
     )
     runs = result["simulator"].to_pandas()
     spread = runs.std(ddof=0).to_numpy()
-    panels = panels_of(index_of(result), series, runs.abs().max().to_numpy())
+    panels = panels_in(result, series, runs.abs().max().to_numpy())
     rows = np.concatenate([panel.rows for panel in panels])
     axes = grid(figure, 1 + len(panels) * (len(rows) > 1), 2)
     # Over its own spread, the rounding error of a nearly constant output would dwarf all the rest.
@@ -82,7 +83,9 @@ def _parity(ax: Axes, result: xr.Dataset, centre: np.ndarray, spread: np.ndarray
     simulated, emulated, sd = (result[name].to_numpy() for name in ("simulator", "mean", "sd"))
     if len(centre) == 1:
         ax.errorbar(simulated[:, 0], emulated[:, 0], sd[:, 0], fmt=".", color=MAIN, elinewidth=0.7)
-        ax.set(xlabel="simulated", ylabel="emulated, ± 1 sd")
+        text = str(result["output_units"].item()) if "output_units" in result else ""
+        Scale("simulated", unit=text).apply(ax, "x")
+        Scale("emulated, ± 1 sd", unit=text).apply(ax, "y")
     else:
         # In their own units, the differences between outputs would make any emulator look good.
         unit, kept = np.where(spread > 0, spread, 1), evenly(simulated.size, _MOST_DOTS)
@@ -113,7 +116,7 @@ def _diagonal(ax: Axes) -> None:
 
 def _errors(ax: Axes, panel: Panel, result: xr.Dataset, spread: np.ndarray) -> dict[str, Any]:
     if panel.is_map:
-        panel.shade(ax, result["rmse"].to_numpy()[panel.rows], "RMS error")
+        panel.shade(ax, result["rmse"].to_numpy()[panel.rows], with_unit("RMS error", panel.unit))
         panel.label(ax)
         return {}
     # Errors of rounding would stretch the log axis by ten decades.
@@ -125,7 +128,7 @@ def _errors(ax: Axes, panel: Panel, result: xr.Dataset, spread: np.ndarray) -> d
         is_real = (values[panel.rows] > floor) & (floor > 0)
         entries[label] = panel.line(ax, np.where(is_real, values[panel.rows], np.nan), **style)
     Scale("", is_log=bool((floor > 0).any())).apply(ax, "y")
-    panel.label(ax, "RMS")
+    panel.label(ax, with_unit("RMS", panel.unit))
     return entries
 
 

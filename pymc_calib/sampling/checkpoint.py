@@ -17,7 +17,7 @@ from pymc_calib.sampling.ceiling import Spending
 from pymc_calib.sampling.chain import ChainHistory, ChainState, rows_by_chain
 from pymc_calib.sampling.identity import differences_between, refuse_another_run
 from pymc_calib.sampling.probes import probe_from_version_1
-from pymc_calib.sampling.result import build_result, common_draws
+from pymc_calib.sampling.result import build_result, common_draws, run_attributes
 from pymc_calib.sampling.rows import row_dtype
 from pymc_calib.steps.memory import from_record, to_record
 from pymc_calib.storage.folders import check_folder, read_whole, stamp_folder, write_atomically
@@ -80,7 +80,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> xr.DataTree:
     rows = rows_by_chain(histories)
     description = _read_record(folder / _MODEL_FILE)
     has_ended = all(history.state.calls.exhausted for history in histories)
-    return build_result(description, common_draws(rows, keep_chains=has_ended), {"tuning_steps": run["tune"]})
+    return build_result(
+        description,
+        common_draws(rows, keep_chains=has_ended),
+        run_attributes(run["random_seed"], run["tune"], run["steps"]),
+    )
 
 
 def saved_run(folder: Path) -> Record | None:

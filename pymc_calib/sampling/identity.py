@@ -9,7 +9,7 @@ from pymc.step_methods.compound import BlockedStep
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import applys_between
 
-from pymc_calib.models.fit import SMOOTH_FLAG, TERM_RECORD
+from pymc_calib.models.fit import NOTES, SMOOTH_FLAG, TERM_RECORD
 from pymc_calib.sampling.fingerprints import GraphHasher, fingerprint, stored_name
 from pymc_calib.storage.records import Record
 
@@ -29,9 +29,13 @@ def run_identity(
         "random_seed": seed,
         "chains": len(initvals),
         "tune": tune,
-        "steps": [f"{_name_of(step)}({', '.join(value.name for value in step.vars)})" for step in steps],
+        "steps": step_names(steps),
         "parts": parts,
     }
+
+
+def step_names(steps: list[BlockedStep]) -> list[str]:
+    return [f"{_name_of(step)}({', '.join(value.name for value in step.vars)})" for step in steps]
 
 
 def differences_between(saved: Record, current: Record) -> list[str]:
@@ -79,7 +83,7 @@ def _model_parts(model: pm.Model) -> dict[str, str]:
 
 
 def _is_part_of_the_model(data: str) -> bool:
-    return not (data.endswith(SMOOTH_FLAG) or TERM_RECORD in data)
+    return not (data.endswith((SMOOTH_FLAG, NOTES)) or TERM_RECORD in data)
 
 
 def _untransformed(model: pm.Model, rv: Variable) -> list[Variable]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from importlib.metadata import distributions
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import xarray as xr
 from pymc.backends.arviz import find_constants, find_observations
 
 from pymc_calib.models.direct.fresh import remember_simulators
+from pymc_calib.models.notes import with_notes
 from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
 from pymc_calib.sampling.rows import statistics_in, variables_in
 from pymc_calib.storage.formats import stamp
@@ -31,7 +33,9 @@ def describe_model(model: pm.Model) -> Record:
     _check_names(model)
     constant_data = {name: np.asarray(value) for name, value in find_constants(model).items()}
     remember_simulators(model, constant_data)
+    ours = next((own.version for own in distributions(name="pymc_calib")), "not installed")
     return {
+        "versions": {"inference_library_version": ours, "pymc_version": pm.__version__},
         "free_variables": [variable.name for variable in model.free_RVs],
         "dims": {name: list(dims) for name, dims in model.named_vars_to_dims.items()},
         "coords": {dim: _storable(labels) for dim, labels in model.coords.items() if labels is not None},
@@ -51,7 +55,8 @@ def common_draws(rows_by_chain: dict[int, np.ndarray], *, keep_chains: bool = Fa
 def build_result(description: Record, rows_by_chain: dict[int, np.ndarray], attrs: Record) -> xr.DataTree:
     """Return the groups that ``pm.sample`` gives, from chains of one length."""
     rows, samples = list(rows_by_chain.values()), _sample_coords(rows_by_chain)
-    attrs = {"inference_library": "pymc_calib", **stamp("result"), "sample_dims": _SAMPLE_DIMS, **attrs}
+    made_by = {"inference_library": "pymc_calib", **description.get("versions", {})}
+    attrs = {**made_by, **stamp("result"), "sample_dims": _SAMPLE_DIMS, **attrs}
     groups = {
         "posterior": _dataset(variables_in(rows), description, samples).assign_attrs(attrs),
         "sample_stats": _dataset(_merged_statistics(rows), None, samples).assign_attrs(attrs),
@@ -61,7 +66,18 @@ def build_result(description: Record, rows_by_chain: dict[int, np.ndarray], attr
     for group in ("constant_data", "observed_data"):
         if description[group]:
             groups[group] = _dataset(description[group], description, {})
-    return xr.DataTree.from_dict(groups)
+    return with_notes(
+        xr.DataTree.from_dict(groups | {"/": xr.Dataset(attrs=attrs)}), description["constant_data"]
+    )
+
+
+def run_attributes(seed: int, tune: int, steps: list[str]) -> Record:
+    """Return how a run was made. A seed too large for netCDF's integers is kept as text."""
+    return {
+        "random_seed": seed if seed < 2**63 else str(seed),
+        "tuning_steps": tune,
+        "steps": "; ".join(steps),
+    }
 
 
 def statistics_by_step(rows_by_chain: dict[int, np.ndarray]) -> dict[int, xr.Dataset]:

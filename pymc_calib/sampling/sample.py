@@ -32,11 +32,17 @@ from pymc_calib.sampling.checkpoint import FORMAT, Checkpoint, saved_run
 from pymc_calib.sampling.collection import Collector
 from pymc_calib.sampling.convergence import convergence_findings
 from pymc_calib.sampling.executors import run_on_executor
-from pymc_calib.sampling.identity import refuse_another_run, run_identity
+from pymc_calib.sampling.identity import refuse_another_run, run_identity, step_names
 from pymc_calib.sampling.learned_draws import strayed_from_learning
 from pymc_calib.sampling.probes import Prober
 from pymc_calib.sampling.recording import Recorder
-from pymc_calib.sampling.result import build_result, common_draws, describe_model, statistics_by_step
+from pymc_calib.sampling.result import (
+    build_result,
+    common_draws,
+    describe_model,
+    run_attributes,
+    statistics_by_step,
+)
 from pymc_calib.sampling.starts import StartValues, initvals_by_chain, starting_points
 from pymc_calib.sampling.workers import SegmentStream, run_in_process, run_in_workers
 from pymc_calib.simulators.meter import Meter
@@ -100,7 +106,8 @@ def sample(
     -------
     xarray.DataTree
         The groups ``posterior``, ``sample_stats``, ``constant_data`` and ``observed_data``, as from
-        ``pm.sample``. After Ctrl-C, the draws so far.
+        ``pm.sample``. After Ctrl-C, the draws so far. Its ``attrs`` have the versions, the seed, the steps, and what
+        a calibration's defaults chose.
 
     Raises
     ------
@@ -180,7 +187,9 @@ def sample(
     has_ended = collector.error is None and not collector.interrupted
     rows = common_draws(rows_by_chain(histories, draws), keep_chains=has_ended)
     idata = build_result(
-        description, rows, {"sampling_time": time.monotonic() - started, "tuning_steps": tune}
+        description,
+        rows,
+        {"sampling_time": time.monotonic() - started} | run_attributes(seed, tune, step_names(steps)),
     )
     if collector.error is not None:
         raise _with_draws(collector.error, idata, folder)

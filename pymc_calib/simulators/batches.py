@@ -15,6 +15,7 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import counted, listed
 from pymc_calib.data.names import match_names
 from pymc_calib.data.options import checked_count, checked_flag
+from pymc_calib.data.units import Units
 from pymc_calib.simulators.calls import Caller, MismatchError, SimulatorError
 from pymc_calib.simulators.dispatch import Dispatcher, Task
 from pymc_calib.simulators.outputs import Layout, Output
@@ -75,6 +76,11 @@ class Batch:
         self._failures: dict[Run, Failure] = {}
         self._store: RunStore | None = None
         self.interrupted = False
+
+    @property
+    def units(self) -> Units:
+        """Those that the simulator gave its outputs."""
+        return next((own.units for own in self._outputs.values()), Units())
 
     def run(
         self,

@@ -8,10 +8,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import listed
 from pymc_calib.data.readers.own_grids import places_and_values, weights_to_grid
+from pymc_calib.data.units import Units
 from pymc_calib.simulators.calls import MismatchError, as_floats, squeezed
 
 _BY_POSITION = "To pair the values by position, return them as one NumPy array."
@@ -24,10 +26,16 @@ class Output:
     values: np.ndarray
     labels: OutputIndex | None = None
     form: Literal["labels", "pair", "range", "integers"] = "labels"
+    units: Units = field(default_factory=Units)
 
     @classmethod
     def read(cls, returned: Any) -> Self:
         """Take labels as :class:`Ensemble` does from a run on a grid of its own."""
+        output, is_xarray = cls._numbers(returned), isinstance(returned, xr.DataArray | xr.Dataset)
+        return replace(output, units=Units.of_values(returned)) if is_xarray else output
+
+    @classmethod
+    def _numbers(cls, returned: Any) -> Self:
         rows = returned.index if isinstance(returned, pd.Series | pd.DataFrame) else None
         is_numbered = rows is not None and rows.name is None and rows.dtype.kind in "iu"
         if isinstance(returned, pd.DataFrame) and not is_numbered:

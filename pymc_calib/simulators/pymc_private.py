@@ -1,12 +1,18 @@
 """Every use of PyMC's and PyTensor's private interfaces, so that an upgrade has one place to check."""
 
-from collections.abc import Callable, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pymc as pm
 from pymc.logprob.abstract import _logprob
+from pymc.util import treedict
 from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba import NumbaLinker
+from pytensor.tensor.sharedvar import TensorSharedVariable
 from rich.progress import TextColumn
 from rich.table import Column
 
@@ -75,3 +81,46 @@ class DirectFunction:
     def over(self, rows: np.ndarray) -> np.ndarray:
         """Return the first output for each row."""
         return np.array([outputs[0] for outputs in map(self._call, rows)])
+
+
+type Watcher = Callable[[str, Mapping[str, object], pm.Model], None]
+_WATCHED = {
+    inspect.unwrap(own).__code__
+    for own in (pm.sample_posterior_predictive, pm.compute_log_likelihood, pm.do, pm.observe)
+}
+
+
+def watch_calls(model: pm.Model, data: str, watcher: Watcher) -> None:
+    """Have ``watcher`` called, with the function's name and arguments, when a user gives the model to one of a few.
+
+    PyMC has no hook for that. But each of them soon reads the model's starting values, or the name of its ``data``,
+    which survives a copy of the model. Should that change, the watcher is merely not called.
+    """
+    variable, starts = model[data], model.root.rvs_to_initial_values
+    variable.tag.watcher, variable.__class__ = watcher, _WatchedData
+    starts.watcher, starts.__class__ = watcher, _WatchedStarts
+
+
+def _tell(watcher: Watcher | None) -> None:
+    """Find the function of PyMC's that was called from outside it."""
+    frame: FrameType | None = sys._getframe(2)
+    entry = None
+    while frame and frame.f_globals.get("__name__", "").startswith("pymc."):
+        entry, frame = frame, frame.f_back
+    if watcher and entry and entry.f_code in _WATCHED:
+        watcher(entry.f_code.co_name, entry.f_locals, pm.modelcontext(entry.f_locals["model"]))
+
+
+class _WatchedData(TensorSharedVariable):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "name":
+            _tell(getattr(self.tag, "watcher", None))
+        return super().__getattribute__(name)
+
+
+class _WatchedStarts(treedict):
+    watcher: Watcher | None = None
+
+    def values(self) -> Any:
+        _tell(self.watcher)
+        return super().values()

@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import counted
+from pymc_calib.data.units import Units
 from pymc_calib.simulators.calls import squeezed
 from pymc_calib.simulators.identity import Identity, Parts, differences
 from pymc_calib.simulators.outputs import Output
@@ -126,15 +127,18 @@ class RunStore(SimulatorFolder):
     def output_of(self, run: Run) -> Output | None:
         if (record := self._records.get(run.key)) is None:
             return None
+        units = Units(**record.get("units", {}))
         if labels := record.get("labels"):
-            return Output(record["output"], OutputIndex.from_record(labels), record["form"])
-        return Output(record["output"])
+            return Output(record["output"], OutputIndex.from_record(labels), record["form"], units)
+        return Output(record["output"], units=units)
 
     def save(self, run: Run, output: Output) -> None:
         record = self._origin | {"row": run.row, "inputs": run.inputs, "replicate": run.replicate}
         record["output"] = output.values
         if output.labels is not None:
             record |= {"labels": output.labels.to_record(), "form": output.form}
+        if output.units != Units():
+            record["units"] = vars(output.units)
         if not self._has_saved:
             self._has_saved = True
             self.disregard_own_state()

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -19,6 +19,7 @@ from pymc_calib.data.inputs import InputSpace
 from pymc_calib.data.messages import counted, listed, warn
 from pymc_calib.data.options import checked_flag
 from pymc_calib.data.readers.design import read_design
+from pymc_calib.data.units import Units, checked_units
 from pymc_calib.simulators.batches import AnySimulator, Batch
 from pymc_calib.simulators.outputs import Layout
 from pymc_calib.simulators.templates import NEGLIGIBLE_SHARE
@@ -43,6 +44,7 @@ def run_ensemble(
     log_outputs: LogOutputs = False,
     keep_incomplete: bool = True,
     fidelity: float | None = None,
+    units: Mapping[str, str] | None = None,
 ) -> Ensemble:
     """Run a simulator at each row of a design.
 
@@ -57,7 +59,7 @@ def run_ensemble(
         DataArray, dict or ``(grid, values)`` pair is placed by its labels, as in :class:`Ensemble`.
     design
         One row for each run, as :class:`Ensemble` takes it.
-    bounds, index, scale, categorical, log_inputs, log_outputs, keep_incomplete, fidelity
+    bounds, index, scale, categorical, log_inputs, log_outputs, keep_incomplete, fidelity, units
         As in :class:`Ensemble`. The simulator gets a categorical input's label.
     replicates
         Runs of a stochastic simulator at each row. They give a mean, and its standard error as ``sd``.
@@ -122,6 +124,7 @@ def run_ensemble(
         log_outputs=log_outputs,
         keep_incomplete=checked_flag("keep_incomplete", keep_incomplete),
         fidelity=fidelity,
+        units=checked_units(units),
     )
 
     def check_layout(layout: Layout) -> None:
@@ -155,6 +158,8 @@ def run_ensemble(
         outputs, sd = batch.reduced()
         _report(batch, int((~np.isnan(outputs).all(axis=1)).sum()), replicates)
         ensemble = _ensemble_of(batch, outputs, sd, build)
+    found = Units.found_in(design, index).within(inputs.names, ensemble.index)
+    ensemble = ensemble._with(_units=ensemble._units.joined(found))
     tight = trial._tight_inputs
     is_same = batch.design.equals(table) and tight.categories == ensemble.inputs.categories
     return ensemble._with(_tight_inputs=tight, _inferred=trial._inferred) if is_same else ensemble
@@ -195,12 +200,15 @@ def _ensemble_of(batch: Batch, outputs: np.ndarray, sd: np.ndarray | None, build
         sd=None if sd is None else pd.DataFrame(sd, rows),
     )
     failures = Failures(batch.failures, np.full(len(batch.failures), batch.replicates))
-    return ensemble._with(_failures=failures.joined(ensemble._failures), interrupted=batch.interrupted)
+    units = ensemble._units.joined(batch.units.within((), ensemble.index))
+    return ensemble._with(
+        _failures=failures.joined(ensemble._failures), interrupted=batch.interrupted, _units=units
+    )
 
 
 def _salvaged(batch: Batch, build: partial) -> Ensemble | None:
     """Return an ensemble of the finished runs, without the options that they cannot meet."""
-    for dropped in ({}, {"log_outputs": False, "scale": None, "keep_incomplete": True}):
+    for dropped in ({}, {"log_outputs": False, "scale": None, "keep_incomplete": True, "units": None}):
         with suppress(ValueError, TypeError), warnings.catch_warnings(action="ignore"):
             return _ensemble_of(batch, *batch.reduced(), partial(build, **dropped))
     return None

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 
 import pymc_calib as pmc
 from pymc_calib.storage.formats import VERSIONS
@@ -25,6 +26,8 @@ def test_a_result_of_version_1_opens_whole(name):
     np.testing.assert_allclose(predicted["mean"][0], truth, atol=0.01)
     reality = pmc.predict(idata, controls={"x": [1.5]}, name=name, random_seed=0)["reality"]
     np.testing.assert_allclose(reality.median(("chain", "draw"))[0], truth, atol=0.05)
+    assert pmc.plots.prediction(idata, name=name, figure=Figure())[0, 0].get_xlabel() == "time"
+    assert pmc.plots.corner([idata, idata], name=name, figure=Figure())[0, 0].get_xlabel() == "rate"
 
 
 @pytest.mark.slow

@@ -128,8 +128,24 @@ def _check_calibration(idata: xr.DataTree, fit: Fit, observations: Observations 
     findings += check_grid(fit, variances.sum(axis=0))
     findings += check_runs(fit)
     findings.sort(key=lambda finding: not finding.is_warning)
-    table = table.assign_coords(coords | sources)
+    table = fit.units.on(table.assign_coords(coords | sources), fit.calibration.aligned.index, ["observed"])
+    parameters, noise = _with_units(fit, parameters, noise)
     return CalibrationCheck(findings, parameters, noise, table, share, evidence, held_out)
+
+
+def _with_units(fit: Fit, parameters: xr.Dataset, noise: xr.Dataset) -> list[xr.Dataset]:
+    """Give each table a column of its rows' units, if any has some."""
+    aligned = fit.calibration.aligned
+    of_entry = fit.units.of_outputs(aligned.index)
+    groups = [set(of_entry[aligned.noise_group == at].tolist()) for at in range(fit.calibration.n_groups)]
+    columns = {
+        "parameter": [fit.units.of(label) for label in parameters["parameter"].values.tolist()],
+        "noise_group": [own.pop() if len(own) == 1 else "" for own in groups],
+    }
+    return [
+        table.assign_coords(units=(dim, texts)) if any(texts) else table
+        for table, (dim, texts) in zip((parameters, noise), columns.items(), strict=True)
+    ]
 
 
 def _emulator_findings(fit: Fit, share: xr.DataArray) -> list[Finding]:

@@ -191,6 +191,8 @@ def check_held_out(fit: Fit, observations: Observations) -> tuple[xr.Dataset, li
     table = xr.Dataset(
         variables, {f"{key}_" if key in variables else key: own for key, own in coords.items()}
     )
+    in_units = ["observed", "predicted", "lower", "upper", "error", "rms_error"]
+    table = fit.units.on(table, held_out.aligned.index, in_units)
     # Correlated errors miss together, so the model's own joint draws say how low the coverage may fall by chance.
     by_chance = (((lower <= draws) & (draws <= upper)).mean(axis=1) <= covered.mean()).mean()
     if covered.mean() >= _LOW_COVERAGE or by_chance >= _LEVEL:

@@ -150,7 +150,7 @@ def history_match(
     along_outputs = {key: ("output", values) for key, values in aligned.index.coords().items()}
     for own in (along_outputs, unknowns.along_draws(left)):
         coords |= apart_from(own, [*variables, *coords, "point", "output", "code"])
-    return xr.Dataset(variables, coords)
+    return fit.units.on(xr.Dataset(variables, coords))
 
 
 def _observation_model(fit: Fit, observations: Observations | None) -> ObservationModel:

@@ -20,6 +20,7 @@ from pymc_calib.data.observations import Observations
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.readers.design import input_space
 from pymc_calib.data.readers.numbers import parse_number
+from pymc_calib.data.units import Units, checked_units
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.models.direct.density import observed_logp
 from pymc_calib.models.direct.pilot import Pilot, coarse
@@ -33,6 +34,7 @@ from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
 from pymc_calib.models.graphs import at_start, static_shape
 from pymc_calib.models.hyperparameters import Hyperparameters
+from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.parameters import add_parameters
 from pymc_calib.models.priors import Priors
@@ -54,6 +56,7 @@ class Description:
     index: Table | None
     log_inputs: Names
     log_outputs: LogOutputs
+    units: Mapping[str, str] | None
 
 
 def emulator_priors(priors: Priors) -> list[str]:
@@ -78,7 +81,10 @@ def add_simulator(
     constraint: ConstraintFunction | None,
 ) -> None:
     """Add the parameters, the simulator's outputs, the error model and the record."""
-    inputs = _inputs_of(description.bounds, description.log_inputs)
+    inputs, stated_units = (
+        _inputs_of(description.bounds, description.log_inputs),
+        checked_units(description.units),
+    )
     unplaced, region = Unplaced(simulator, inputs), Region(Constraint.of(constraint, inputs))
     index = None if description.index is None else OutputIndex.as_grid(description.index)
     # The priors come first, since they say where the simulator may be called.
@@ -90,6 +96,11 @@ def add_simulator(
         model, experiments, stored, region, pt.specify_shape(rows[row_of], (len(row_of), len(inputs.names)))
     )
     pilot = Pilot.run(unplaced, experiments, settings, index, description.log_outputs)
+    units = (
+        Units.found_in(description.index)
+        .joined(pilot.units)
+        .within(inputs.names, pilot.space.index, stated_units)
+    )
 
     forward = ExactSimulator(pilot.linked, inputs, pilot.space, pilot.curves)
     forward.interpolates_smoothly = priors.smooth_interpolation and len(pilot.curves) > 0
@@ -123,6 +134,7 @@ def add_simulator(
     }
     record = {"emulation": forward.to_record(), "comparison": observed.to_record(), "simulator": calling}
     attach_record(record | {"hyperparameters": hyper.sources, **stored}, version=2, simulator=simulator)
+    attach_notes(forward, observed, record | stored, units, "fixed")
     if forward.interpolates_smoothly:
         pm.Data(SMOOTH_FLAG, np.array([1]))
 

@@ -11,6 +11,7 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import counted
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.scaling import read_log_outputs
+from pymc_calib.data.units import Units
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.models.direct.settings import Settings
 from pymc_calib.models.observation_model import ObservationModel
@@ -39,6 +40,7 @@ class Pilot:
     linked: Linked
     space: OutputSpace
     outputs: np.ndarray
+    units: Units
 
     @classmethod
     def run(
@@ -69,7 +71,12 @@ class Pilot:
         if not n_working:
             raise _never_works(len(values))
         joined = np.concatenate(outputs)
-        return cls(linked, space.rescaled(space.center, _spreads(joined, aligned, space.index)), joined)
+        return cls(
+            linked,
+            space.rescaled(space.center, _spreads(joined, aligned, space.index)),
+            joined,
+            next(iter(trials.values())).units,
+        )
 
     @property
     def curves(self) -> np.ndarray:
