@@ -351,7 +351,7 @@ def _flat_posterior(log_likelihood: LearnedCurve, space: InputSpace, rng: np.ran
     return space.unit_to_values(ndtr(scores))
 
 
-type _Part = tuple[object, pt.TensorVariable, np.ndarray, np.ndarray]
+type _Part = tuple[pt.Variable, pt.TensorVariable, np.ndarray, np.ndarray]
 
 
 def _bounded_parts(theta: pt.Variable | Sequence[pt.Variable | float], space: InputSpace) -> Iterator[_Part]:
@@ -374,8 +374,7 @@ def _bounded_parts(theta: pt.Variable | Sequence[pt.Variable | float], space: In
 def _keep_within_bounds(name: str, parts: list[_Part]) -> None:
     model, conditions = pm.modelcontext(None).root, []
     for part, tensor, lower, upper in parts:
-        own = next((rv for rv in model.free_RVs if rv is part), None)
-        if own is None or not cut(model, own, own.name, lower, upper):
+        if not any(rv is part and cut(model, rv, rv.name, lower, upper) for rv in tuple(model.free_RVs)):
             conditions.append(pt.all((tensor >= lower) & (tensor <= upper)))
     if conditions:
         pm.Potential(f"{name}_bounds", pt.switch(pt.all(conditions), 0.0, -np.inf))

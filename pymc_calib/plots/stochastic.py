@@ -48,7 +48,7 @@ def statistics(
             _histogram(ax, runs[:, at], bands[:, at], predicted.isel(output=at))
     else:
         axes, count = grid(figure, 1, 3), 2
-        _side_by_side(*axes[0, :2], bands, predicted)
+        _side_by_side(axes[0, 0], axes[0, 1], bands, predicted)
     (_ranks if term.kind == "learned" else _estimates)(axes.flat[count], term)
     entries = {
         f"predicted, and its {100 * probability:g}% interval": Patch(color=MAIN, alpha=0.6),

@@ -31,6 +31,7 @@ def distortions(target: ABCTarget, visits: list[np.ndarray], rng: np.random.Gene
         term = target.terms[index]
         shape = (term.n_simulations, 1 + term.n_statistics)
         tables = rows[:, start : (start := start + math.prod(shape))].reshape(-1, *shape)
+        assert isinstance(term.estimator, Synthetic)
         n_seeds = len(np.unique(tables[..., 0]))
         found[index] = distortion(term.estimator, rows[:, : target.size], tables[..., 1:], n_seeds, rng)
     return found
