@@ -122,7 +122,7 @@ def _of_estimated(term: StoredTerm) -> tuple[dict[str, float], list[Finding]]:
     last = stats.isel(draw=-1).mean("chain")
     diagnostics = {"distortion": float(last[f"{term.name}_distortion"])} if term.kind == "synthetic" else {}
     diagnostics |= {
-        "missed_mass": float(stats["missed_mass"].max()),
+        "missed_mass": float(stats["missed_mass"].isel(draw=-1).max()),
         "acceptance": float(stats["accepted"].mean()),
     }
     diagnostics |= {key: float(last[key]) for key in ("log_likelihood_sd", "smoothness")}

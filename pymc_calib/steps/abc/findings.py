@@ -1,6 +1,7 @@
 """What an ABC run's sampler statistics say of it: the warnings that it deserves, and reasons to refuse it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,12 +9,15 @@ from numpy.typing import ArrayLike
 from pymc_calib.steps.abc.modes import MOST_MISSED
 from pymc_calib.steps.abc.probes import LEAST_SMOOTHNESS, MOST_NOISE
 
-type Statistics = Mapping[str, ArrayLike]
+type Statistics = Mapping[Any, ArrayLike]  # By name. A Dataset's keys are not typed as text.
 
 # A gamma statistic with a skewness of 0.9 measures 0.09, and an exponential one 0.2.
 MOST_DISTORTION = 0.15
 _MOST_SINGULAR = 0.05  # Of the draws. So many refused moves shape the posterior.
 _FEWEST_DRAWS = 100  # Shorter chains lie apart by chance, and their lack of convergence is plain.
+_GAP_DRAWS = (
+    250  # Chains this long must lie their own width apart. The blowfly's slow ones reach 200 by chance.
+)
 _WAY_OUT = "Use pmc.LearnedLikelihood, which takes the same arguments but epsilon"
 
 
@@ -65,7 +69,7 @@ def _chains_apart(statistics: Statistics, term: str) -> str | None:
         return None
     low, middle, high = np.quantile(inputs, [0.01, 0.5, 0.99], axis=1)
     # The shorter the chains, the less of their mode they have seen, and the wider the gap must be.
-    is_apart = low.max(axis=0) - high.min(axis=0) > (high - low).max(axis=0) * _FEWEST_DRAWS / inputs.shape[1]
+    is_apart = low.max(axis=0) - high.min(axis=0) > (high - low).max(axis=0) * _GAP_DRAWS / inputs.shape[1]
     if not is_apart.any():
         return None
     at = int(is_apart.argmax())
@@ -92,7 +96,7 @@ def tuning_findings(statistics: Statistics) -> dict[str, str]:
             "`log_likelihood_sd`), so chains may stick. Raise n_simulations or epsilon, or use fewer "
             "statistics; pmc.pilot_check recommends a number of simulations."
         )
-    if np.any(statistics["other_mode"]):
+    if _last(statistics, "other_mode").any():
         messages["modes"] = (
             "Warm-up found a second region that fits about as well as the chain's, and that the chain did not "
             "reach (the sampler statistic `other_mode`). The posterior has several modes or a long ridge, and "

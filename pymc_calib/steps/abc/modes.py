@@ -6,6 +6,7 @@ the chain's generator or its state.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,7 @@ from pymc_calib.models.abc.estimators import log_mean_exp
 from pymc_calib.steps.abc.chain import Chain
 from pymc_calib.steps.abc.metric import Metric
 from pymc_calib.steps.abc.search import Leads, search_nearby
+from pymc_calib.steps.memory import stored
 
 MOST_MISSED = 0.05  # A lighter mode would not move the end of a 90% interval into it.
 _N_WEIGHTS = 30  # Estimates that weigh a mode, to within a factor of about 2.
@@ -22,7 +24,43 @@ _N_OUTPOSTS = 8  # The furthest of the first cloud's best points. Another mode h
 _MOST_MIRRORS = 2  # One that fits is enough to refuse.
 _NEGLIGIBLE = 5.0  # A point this far below another, in log density, is seldom visited from it.
 _VISITS_PER_COORDINATE = 5  # With fewer, their covariance is worse than the chain's metric.
+_SDS_BEYOND_BULK = 1.5  # Beyond the square root of the dimension, which 98% of a normal's draws keep within.
+# A chain that crosses so often, and spends this part of a region's weight there, weighs the region itself.
+_FREE_CROSSINGS, _FAIR_STAY = 10, 1 / 3
 ESTIMATES_TO_LOOK = 2 * _N_OUTPOSTS
+
+
+def _on_side_of(position: np.ndarray, others: np.ndarray, own: Metric) -> np.ndarray:
+    """Return whether each of the others is as near to a position as to the ``own`` centre, or nearer."""
+    towards = own.whiten(position)
+    return own.whiten(others) @ towards >= towards @ towards / 2
+
+
+@dataclass(eq=False)
+class Missed:
+    """A region that warm-up did not reach from its ``own``, with its share of the ``weight`` of both.
+
+    A slow chain can leave part of a single mode unvisited, so its later draws have the last word.
+    """
+
+    own: Metric = stored("own")
+    centre: np.ndarray = stored("centre")
+    weight: float = stored("weight")
+    n_draws: int = stored("draws", default=0)
+    n_inside: int = stored("inside", default=0)
+    n_crossings: int = stored("crossings", default=0)
+
+    def follow(self, position: np.ndarray) -> None:
+        is_inside = bool(_on_side_of(self.centre, position, self.own))
+        self.n_draws += 1
+        self.n_inside += is_inside
+        self.n_crossings += is_inside != self.n_crossings % 2
+
+    @property
+    def mass(self) -> float:
+        """The weight, or 0 if the chain has come and gone freely."""
+        has_stayed = self.n_inside >= _FAIR_STAY * self.weight * self.n_draws
+        return 0.0 if has_stayed and self.n_crossings >= _FREE_CROSSINGS else self.weight
 
 
 def _described(visited: np.ndarray, chain: Chain) -> Metric:
@@ -44,12 +82,13 @@ class Lookout:
         self._metric, self._own = chain.metric, _described(self._visited, chain)
         self._seeds = chain.target.fresh_seeds(rng)
 
-    def missed_mass(self, leads: Leads, most_rounds: int) -> float:
-        """Return the weight of a mode beyond the chain's reach, as a share of both; 0 if none is found."""
-        heaviest = 0.0
+    def missed(self, leads: Leads, most_rounds: int) -> Missed:
+        """Return a mode beyond the chain's reach. Its weight is 0 if none is found."""
+        heaviest = Missed(self._own, self._own.centre, 0.0)
         for mode in filter(self._is_apart, self._candidates(leads, most_rounds)):
-            heaviest = max(heaviest, float(expit(self._log_mass(mode) - self._own_mass)))
-            if heaviest > MOST_MISSED:
+            if (weight := float(expit(self._log_mass(mode) - self._own_mass))) > heaviest.weight:
+                heaviest = Missed(self._own, mode.centre, weight)
+            if heaviest.weight > MOST_MISSED:
                 break
         return heaviest
 
@@ -92,16 +131,14 @@ class Lookout:
         """The chain's metric may still be as wide as a cloud that straddled two modes, so a valley counts too."""
         if not self._is_unvisited(mode.centre):
             return False
+        # A chain that has seen only a corner of its mode lies within a search's view of the whole.
+        if np.linalg.norm(mode.whiten(self._own.centre)) < math.sqrt(self._target.size) + _SDS_BEYOND_BULK:
+            return False
         twin = mode.centre + mode.stretch(self._own.whiten(self._state.position))
         return self._metric.excludes(mode.centre) or self._has_valley_to(twin, self._height(twin))
 
     def _is_unvisited(self, position: np.ndarray) -> bool:
-        return not self._on_side_of(position, self._visited).any()
-
-    def _on_side_of(self, position: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Return whether each of the others is as near to a position as to the chain's centre, or nearer."""
-        towards = self._own.whiten(position)
-        return self._own.whiten(others) @ towards >= towards @ towards / 2
+        return not _on_side_of(position, self._visited, self._own).any()
 
     def _has_valley_to(self, position: np.ndarray, height: float) -> bool:
         halfway = (position + self._state.position) / 2
@@ -134,6 +171,6 @@ class Lookout:
         weights = np.full(_N_WEIGHTS, -math.inf)
         for row, (u, seeds) in enumerate(self._draws):
             position = mode.centre + mode.stretch(u)
-            if self._on_side_of(mode.centre, position):
+            if _on_side_of(mode.centre, position, self._own):
                 weights[row] = self._height(position, seeds) + u @ u / 2
         return log_mean_exp(weights) + np.linalg.slogdet(mode.scale)[1]

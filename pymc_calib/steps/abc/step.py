@@ -15,7 +15,7 @@ from pymc_calib.steps.abc.chain import WARM_UP, Chain, Learned, Transition
 from pymc_calib.steps.abc.distortion import Distortion
 from pymc_calib.steps.abc.findings import Statistics, closing_findings, refusals, tuning_findings
 from pymc_calib.steps.abc.metric import Metric
-from pymc_calib.steps.abc.modes import ESTIMATES_TO_LOOK, MOST_MISSED, Lookout
+from pymc_calib.steps.abc.modes import ESTIMATES_TO_LOOK, MOST_MISSED, Lookout, Missed
 from pymc_calib.steps.abc.probes import noise_pool, typical_noise
 from pymc_calib.steps.abc.search import Leads, affordable_rounds, find_start, least_search_calls
 from pymc_calib.steps.abc.seeds import check_noise_survives, check_repeatable, refresh_seeds
@@ -38,7 +38,7 @@ _NO_SIBLINGS = (
 class ABCMemory:
     """``returned`` is the position as PyMC holds it, ``rival`` one in another mode, and ``window`` the draws since
     the last fit. ``noise`` is the sd of the log likelihood. At warm-up's end, the ``leads`` and ``visits`` give way
-    to the verdicts ``missed_mass`` and ``distortions``. ``predicted`` has a run of each term at the state."""
+    to the verdicts ``missed`` and ``distortions``. ``predicted`` has a run of each term at the state."""
 
     state: SimulatedState = stored("state")
     metric: Metric = stored("frame")
@@ -53,7 +53,7 @@ class ABCMemory:
     singular: int = stored("singular", default=0)
     leads: Leads | None = stored("leads", default=None)
     visits: list[np.ndarray] = stored("visits", default_factory=list)
-    missed_mass: float = stored("missed_mass", default=math.nan)
+    missed: Missed | None = stored("missed", default=None)
     distortions: list[Distortion] = stored("distortions", default_factory=list)
     predicted: list[np.ndarray] = stored("predicted", default_factory=list)
 
@@ -163,6 +163,8 @@ class ABCStep(ShowsCount, ChainStep[ABCMemory]):
             self._judge(chain, memory)
         if not phase.is_tuning:
             memory.predicted = _predicted(chain, memory)
+            if memory.missed:
+                memory.missed.follow(chain.state.position)
         moved = target.point_at(chain.state.position)
         memory.state, memory.metric, memory.returned = chain.state, chain.metric, target.position_of(moved)
         memory.iteration += 1
@@ -205,7 +207,7 @@ class ABCStep(ShowsCount, ChainStep[ABCMemory]):
             visited = np.reshape(
                 [visit[: chain.target.size] for visit in memory.visits], (-1, chain.target.size)
             )
-            memory.missed_mass = Lookout(chain, visited, rng).missed_mass(memory.leads, rounds)
+            memory.missed = Lookout(chain, visited, rng).missed(memory.leads, rounds)
         memory.leads, memory.visits = None, []
         # pm.sample cannot refuse a finished run without losing it, so it is stopped before the first draw.
         if not self.is_reviewed and (reason := self.refusal(_statistics(chain, memory))):
@@ -217,7 +219,9 @@ class ABCStep(ShowsCount, ChainStep[ABCMemory]):
         """pm.sample never calls `review`, but it logs a statistic called "warning", even from a worker."""
         messages = [*tuning_findings(statistics).values()] if phase.iteration == phase.last_refit else []
         if phase.iteration + 1 == self.n_tune and (reason := self.refusal(statistics)):
-            messages.append(f"If the other chains agree, this run will be refused. {reason}")
+            messages.append(
+                f"This run will be refused, unless its draws or its other chains show otherwise. {reason}"
+            )
         while messages and multiprocessing.parent_process() is None:
             warnings.warn(messages.pop(0), stacklevel=1)
         if phase.iteration + 1 == self._n_iterations:
@@ -269,6 +273,7 @@ def _statistics(chain: Chain, memory: ABCMemory) -> Record:
             f"{name}_distortion": judged.share,
             f"{name}_least_normal": judged.statistic,
         }
+    missed_mass = memory.missed.mass if memory.missed else math.nan
     return by_term | {
         "accepted": chain.accepted,
         "seeds_accepted": chain.seeds_accepted,
@@ -279,8 +284,8 @@ def _statistics(chain: Chain, memory: ABCMemory) -> Record:
         "total_failures": memory.failures,
         "total_bounces": chain.learned.total_bounces,
         "total_singular": memory.singular,
-        "other_mode": memory.rival is not None or memory.missed_mass > MOST_MISSED,
-        "missed_mass": memory.missed_mass,
+        "other_mode": memory.rival is not None or missed_mass > MOST_MISSED,
+        "missed_mass": missed_mass,
         "log_likelihood_estimate": sum(chain.state.log_likelihoods),
         "log_likelihood_sd": memory.noise,
         "smoothness": chain.learned.smoothness,

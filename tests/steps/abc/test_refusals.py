@@ -9,6 +9,8 @@ import pymc_calib as pmc
 from pymc_calib.models.abc.estimators import SyntheticKernelDensity, SyntheticNormal
 from pymc_calib.steps.abc.distortion import distortion
 from pymc_calib.steps.abc.findings import MOST_DISTORTION, refusals
+from pymc_calib.steps.abc.metric import Metric
+from pymc_calib.steps.abc.modes import Missed
 from tests.steps.abc.problems import posterior_of, two_crescents, vectorized
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -86,8 +88,22 @@ def test_chains_that_never_meet_are_refused_unless_they_are_short():
     inputs = np.random.default_rng(0).normal(size=(3, 200, 2))
     assert not refusals({"y_inputs": inputs}, ["y"])
     inputs[2, :, 1] += 8
+    assert not refusals({"y_inputs": inputs}, ["y"])  # A slow chain may lie so far off.
+    inputs[2, :, 1] += 8
     assert "and 2 never meet: one keeps input 1" in refusals({"y_inputs": inputs}, ["y"])["modes"]
     assert not refusals({"y_inputs": inputs[:, :20]}, ["y"])
+
+
+@pytest.mark.parametrize(
+    ("sides", "mass"),
+    [([0, 0, 1, 1] * 50, 0), ([0] * 100 + [1] * 100, 0.5), (([0] * 19 + [1]) * 10, 0.5)],
+    ids=["comes and goes", "one hop", "only its tail crosses"],
+)
+def test_a_region_is_missed_unless_the_draws_weigh_it(sides, mass):
+    missed = Missed(Metric(np.zeros(1), np.ones(1), np.ones(1)), np.array([8.0]), 0.5)
+    for side in sides:
+        missed.follow(np.array([8.0 * side]))
+    assert missed.mass == mass
 
 
 @pytest.fixture(scope="module")
