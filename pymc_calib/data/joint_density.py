@@ -31,6 +31,7 @@ class JointDensity:
     is_warped: np.ndarray
     is_label: np.ndarray
     mixture: NormalMixture
+    n_draws: int
 
     @classmethod
     def fit(
@@ -44,7 +45,7 @@ class JointDensity:
         for is_warped in choices:
             scores = _scores(points, ends, is_warped)
             mixture, held_out = _fit_by_label(scores, is_label)
-            own = cls(list(names), ends, is_warped, is_label, mixture)
+            own = cls(list(names), ends, is_warped, is_label, mixture, len(points))
             fits.append((held_out + own._log_slopes(scores).sum(), own))
         return max(fits, key=lambda own: own[0])[1]
 
@@ -52,11 +53,20 @@ class JointDensity:
         """Return the marginal density of some of the inputs."""
         at = [self.names.index(name) for name in names]
         own = self.ends[:, at], self.is_warped[at], self.is_label[at], self.mixture.marginal(at)
-        return JointDensity(list(names), *own)
+        return JointDensity(list(names), *own, self.n_draws)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         scores = _scores(points, self.ends, self.is_warped)
         return self.mixture.log_density(scores) + self._log_slopes(scores)
+
+    def draws_among(self, points: np.ndarray) -> float:
+        """Estimate how many of the draws that it was fitted to lie among some other points: n exp(-divergence)."""
+        smooth = np.flatnonzero(~self.is_label)
+        scores = _scores(points, self.ends, self.is_warped)[:, smooth]
+        gains = NormalMixture.single(scores).log_density(scores) - self.mixture.marginal(smooth).log_density(
+            scores
+        )
+        return self.n_draws * np.exp(-max(gains.mean(), 0.0))
 
     def _log_slopes(self, scores: np.ndarray) -> np.ndarray:
         widths = np.ptp(self.ends[:, self.is_warped], axis=0)

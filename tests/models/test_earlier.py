@@ -69,7 +69,18 @@ def test_analyses_follow_the_joint_prior_and_check_sees_a_conflict(model):
     a, b, _ = prior.values(prior.draw(4096, np.random.default_rng(0))).T
     np.testing.assert_allclose(np.cov(np.log(a), b), NORMAL.cov, rtol=0.1)
     kinds = [[own.kind for own in pmc.check(result).findings] for result in (agreeing, across)]
-    assert ["prior_conflict" in own for own in kinds] == [False, True]
+    assert ["earlier_result" in own for own in kinds] == [False, True]
+
+
+@pytest.mark.slow
+def test_check_sees_a_posterior_that_the_earlier_draws_hardly_reach():
+    """Of 1,000 draws on two ridges, about a hundred lie in a tenth of the range of b, and one in a thousandth."""
+    rng = np.random.default_rng(0)
+    ridges = rng.normal(rng.choice([-0.5, 0.5], 1000), 0.1)
+    model = model_of(posterior(b=rng.uniform(0, 2, 1000), c=ridges), {"b": (0, 2), "c": (-1, 1)}, 1.5)
+    for width, is_doubted in ((0.1, False), (0.001, True)):
+        report = pmc.check(stored_at(model, b=rng.uniform(1, 1 + 2 * width, 60), c=ridges[:60]))
+        assert any(own.kind == "earlier_result" for own in report.findings) == is_doubted
 
 
 @pytest.mark.slow

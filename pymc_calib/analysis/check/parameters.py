@@ -20,8 +20,6 @@ _PILED = 0.25
 _STRONG_TRADE_OFF = 0.5  # The discrepancy then explains most of the parameter's variance.
 _DRAWS_PER_PATTERN = 12  # With fewer, a regression fits the draws' noise.
 _MOST_NAMED = 8
-# An earlier posterior's tail: the share of its draws there, and the least fall of its log density, which may be flat.
-_TAIL, _TAIL_FALL, _TAIL_POINTS = 0.002, 3.0, 4000
 
 
 class _Entry(NamedTuple):
@@ -49,7 +47,7 @@ def check_parameters(fit: Fit, thinned: Fit) -> tuple[xr.Dataset, list[Finding]]
         index=pd.Index([entry.label for entry in entries], name="parameter", dtype=object),
         dtype=float,
     )
-    findings = _bound_findings(fit, entries) + _conflict_findings(thinned)
+    findings = _bound_findings(fit, entries)
     if len(wide := table["width"][table["width"] > _NO_NARROWER]):
         message = (
             f"The posterior is about as wide as the prior, or wider, for {_with_shares(wide)}: the prior decides "
@@ -123,21 +121,6 @@ def _bound_findings(fit: Fit, entries: list[_Entry]) -> list[Finding]:
         for own, verb in ((pressed, "piles up on"), (near, "is cut short by"))
         if own
     ]
-
-
-def _conflict_findings(fit: Fit) -> list[Finding]:
-    if (joint := fit.input_prior.joint) is None:
-        return []
-    names, cube = joint.names, np.random.default_rng(0).random((_TAIL_POINTS, len(joint.names)))
-    points = fit.unit_points[:, :, 0, [*map(fit.forward.inputs.find, names)]].reshape(-1, len(names))
-    tail, typical = np.quantile(joint.log_density(joint.from_cube(cube)), [_TAIL, 0.5])
-    if np.median(joint.log_density(points)) > min(tail, typical - _TAIL_FALL):
-        return []
-    message = (
-        f"The new observations pull {first_few(list(names), _MOST_NAMED)} far into the tail of the earlier posterior, "
-        "which its draws hardly describe. The two sets of data disagree: calibrate on both at once, with a discrepancy."
-    )
-    return [Finding("prior_conflict", message, tuple(names))]
 
 
 def _is_piled(distance: np.ndarray, prior_distance: np.ndarray) -> bool:

@@ -26,7 +26,7 @@ class Finding:
     kind : str
         "convergence", "out_of_reach", "misfit", "outlier", "at_bound", "held_out", "discrepancy",
         "overstated_errors", "uninformed", "trade_off", "emulator_variance", "coarse_grid", "failed_runs",
-        "set_aside", "runs_region" or "prior_conflict"; for a stochastic simulator also "untrusted", "distortion",
+        "set_aside", "runs_region" or "earlier_result"; for a stochastic simulator also "untrusted", "distortion",
         "modes", "singular", "tolerance", "noisy_likelihood" or "fallback".
     message : str
         What was found, and what to try.
