@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from pymc_calib.gp.compiling import compiled, compiled_part
 from pymc_calib.gp.lanes import LANES, NUMBERS_PER_CACHE_LINE, empty_strip, load, store
 
 # Above this, LAPACK is as fast.
 LARGEST_BLOCK = 320
-
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 @njit(inline="always")
@@ -27,7 +26,7 @@ def _reduced_tile(rows: np.ndarray, upper: np.ndarray, pivot: int, column: int) 
     return a, b, c, d
 
 
-@_compiled
+@compiled_part
 def _take_earlier_rows(rows: np.ndarray, pivot: int, start: int) -> None:
     for column in range(start, rows.shape[1], LANES):
         a, b, c, d = _reduced_tile(rows, rows, pivot, column)
@@ -47,7 +46,7 @@ def _finish_row(rows: np.ndarray, upper: np.ndarray, first: int, row: int, start
         store(rows, row, column, own * scale)
 
 
-@_compiled
+@compiled
 def factor_and_whiten(
     matrix: np.ndarray, diagonal: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, float]:
@@ -84,7 +83,7 @@ def factor_and_whiten(
     return whitened, logp
 
 
-@njit(inline="always")
+@compiled_part
 def _whiten_strip(upper: np.ndarray, columns: np.ndarray, start: int, strip: np.ndarray) -> int:
     """Solve for as many columns from ``start`` as there are lanes, into ``strip``. Return how many there were."""
     size, width = len(upper), min(LANES, columns.shape[1] - start)
@@ -110,7 +109,7 @@ def _whiten_strip(upper: np.ndarray, columns: np.ndarray, start: int, strip: np.
     return width
 
 
-@_compiled
+@compiled
 def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Solve with the transpose of a factor from :func:`factor_and_whiten`. Return a row for each of ``columns``."""
     size, count = columns.shape
@@ -122,7 +121,7 @@ def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return out
 
 
-@_compiled
+@compiled
 def whitened_products(upper: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the products of each of :func:`whiten_columns`' rows with ``values``, and with itself."""
     size, count = columns.shape

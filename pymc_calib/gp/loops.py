@@ -11,14 +11,11 @@ import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
 
+from pymc_calib.gp.compiling import compiled, compiled_part, compiled_sums, inlined
 from pymc_calib.gp.lanes import LANES, empty_strip, load, store
 
 # The last leaves the distances as they are, for a family that is applied outside these loops.
 SQUARED_EXPONENTIAL, MATERN_32, MATERN_52, SQUARED_DISTANCE = range(4)
-
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
-_compiled = njit(fastmath={"contract"}, **_OPTIONS)
-_compiled_sums = njit(fastmath={"contract", "reassoc", "nsz"}, **_OPTIONS)
 
 _LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(13))
@@ -60,7 +57,7 @@ def _cubic(first: int, value: float) -> float:
     return low + value * value * high
 
 
-@njit(inline="always")
+@inlined
 def _decay(rate: float) -> float:
     """Return exp(-rate) to rounding. Unlike the C library's exponential, this vectorises."""
     exponent = -min(rate, _LARGEST_DECAY)
@@ -73,7 +70,7 @@ def _decay(rate: float) -> float:
     return series * _float_from_bits(_bits_of(rounded) << 52)
 
 
-@_compiled
+@compiled_part
 def _distances(point: np.ndarray, columns: np.ndarray, start: int, beta: np.ndarray, out: np.ndarray) -> None:
     n_odd = len(point) % 2
     if n_odd:
@@ -92,12 +89,13 @@ def _distances(point: np.ndarray, columns: np.ndarray, start: int, beta: np.ndar
             out[run] = out[run] + weight * gap * gap + other * next_gap * next_gap
 
 
-@_compiled
+@compiled_part
 def _correlate(family: int, values: np.ndarray, variance: float) -> None:
     """Turn weighted squared distances into covariances."""
     _use_widest_vectors()
     if family == SQUARED_DISTANCE:
-        values *= variance
+        for run in range(len(values)):
+            values[run] *= variance
         return
     if family == SQUARED_EXPONENTIAL:
         for run in range(len(values)):
@@ -109,11 +107,12 @@ def _correlate(family: int, values: np.ndarray, variance: float) -> None:
         values[run] = variance * (1 + distance + curvature * distance * distance) * _decay(distance)
 
 
-@_compiled
+@compiled_part
 def _differentiate(family: int, values: np.ndarray, slopes: np.ndarray) -> None:
     """Turn weighted squared distances into correlations, and give their slopes."""
     if family == SQUARED_DISTANCE:
-        slopes[:] = 1.0
+        for run in range(len(values)):
+            slopes[run] = 1.0
         return
     if family == SQUARED_EXPONENTIAL:
         for run in range(len(values)):
@@ -128,7 +127,7 @@ def _differentiate(family: int, values: np.ndarray, slopes: np.ndarray) -> None:
         slopes[run] = -(flat + 5 * curvature * distance) * decay
 
 
-@_compiled
+@compiled_part
 def _fill_strips(
     family: int,
     beta: np.ndarray,
@@ -156,7 +155,7 @@ def _fill_strips(
             store(out, row, start, load(strip, row, 0))
 
 
-@_compiled
+@compiled
 def fill_covariance(
     family: int,
     linear: float,
@@ -172,7 +171,7 @@ def fill_covariance(
         _fill_strips(family, beta, variance, points, columns, upper, out)
     else:
         for row in range(len(points)):
-            _distances(points[row], columns, 0, beta, out[row])
+            _distances(points[row], columns, np.intp(0), beta, out[row])
         _correlate(family, out.reshape(-1), variance)
     if linear > 0:
         for row in range(len(points)):
@@ -186,7 +185,7 @@ def fill_covariance(
                     values[run] += lever * (column[run] - 0.5)
 
 
-@_compiled_sums
+@compiled_sums
 def pull_back_covariance(
     family: int,
     linear: float,
@@ -225,7 +224,7 @@ def pull_back_covariance(
     return grad_variance
 
 
-@_compiled
+@compiled
 def covariances_within(
     family: int, linear: float, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray
 ) -> np.ndarray:
@@ -242,7 +241,7 @@ def covariances_within(
     return out
 
 
-@_compiled
+@compiled
 def pull_back_within(
     family: int,
     linear: float,

@@ -11,7 +11,8 @@ import math
 import numpy as np
 from numba import njit
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+from pymc_calib.gp.compiling import compiled_sums
+
 _ROOT_FIVE = math.sqrt(5)
 # What a step of the filter holds: the two decays, √5 r, the innovation's sd, and then the four gains.
 _SMOOTH, _ROUGH, _GAP, SD, _GAIN = range(5)
@@ -30,7 +31,7 @@ def _kernel(first: np.ndarray, second: np.ndarray, beta: np.ndarray, rough: floa
     return rough * math.exp(-distance) + smooth * (1 + gap + gap * gap / 3) * math.exp(-gap)
 
 
-@_compiled
+@compiled_sums
 def dense_covariance(
     sites: np.ndarray, site_of: np.ndarray, rough: np.ndarray, smooth: np.ndarray, beta: np.ndarray
 ) -> np.ndarray:
@@ -47,7 +48,7 @@ def dense_covariance(
     return out
 
 
-@_compiled
+@compiled_sums
 def add_latents(out: np.ndarray, basis: np.ndarray, covariance: np.ndarray, experiment: np.ndarray) -> None:
     """Add B C B' to the lower triangles. ``covariance`` is (sets, experiments, experiments, latents)."""
     for item in range(len(out)):
@@ -59,7 +60,7 @@ def add_latents(out: np.ndarray, basis: np.ndarray, covariance: np.ndarray, expe
                 out[item, row, column] += total
 
 
-@_compiled
+@compiled_sums
 def latent_columns(
     basis: np.ndarray, roots: np.ndarray, discarded: np.ndarray, slope: np.ndarray, experiment: np.ndarray
 ) -> np.ndarray:
@@ -79,7 +80,7 @@ def latent_columns(
     return out.reshape((n_sets, len(experiment), count * out.shape[3]))
 
 
-@_compiled
+@compiled_sums
 def dense_sweep(lower: np.ndarray, columns: np.ndarray, transposed: bool) -> np.ndarray:
     out, size = columns.copy(), lower.shape[1]
     for item in range(len(out)):
@@ -119,7 +120,7 @@ def _carry_back(state: np.ndarray, step: np.ndarray) -> None:
         state[3, column] *= rough
 
 
-@_compiled
+@compiled_sums
 def line_steps(
     gaps: np.ndarray, rough: np.ndarray, smooth: np.ndarray, noise: np.ndarray, order: np.ndarray
 ) -> np.ndarray:
@@ -153,7 +154,7 @@ def line_steps(
     return steps
 
 
-@_compiled
+@compiled_sums
 def line_sweep(steps: np.ndarray, order: np.ndarray, columns: np.ndarray, colour: bool) -> np.ndarray:
     out, state = np.empty(columns.shape), np.empty((4, columns.shape[2]))
     first, second, third, fourth = state[0], state[1], state[2], state[3]
@@ -184,7 +185,7 @@ def _update_back(state: np.ndarray, step: np.ndarray, column: int, source: float
     return total
 
 
-@_compiled
+@compiled_sums
 def line_return_sweep(steps: np.ndarray, order: np.ndarray, columns: np.ndarray) -> np.ndarray:
     out, state = np.empty(columns.shape), np.empty((4, columns.shape[2]))
     for item in range(len(out)):
@@ -199,7 +200,7 @@ def line_return_sweep(steps: np.ndarray, order: np.ndarray, columns: np.ndarray)
     return out
 
 
-@_compiled
+@compiled_sums
 def line_diagonal(steps: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Return the precision's diagonal, as the variance of a return sweep of white noise."""
     out, spread = np.empty(steps.shape[:2]), np.empty((4, 4))
@@ -221,7 +222,7 @@ def line_diagonal(steps: np.ndarray, order: np.ndarray) -> np.ndarray:
     return out
 
 
-@_compiled
+@compiled_sums
 def neighbour_weights(
     places: np.ndarray,
     members: np.ndarray,
@@ -257,7 +258,7 @@ def neighbour_weights(
     return out
 
 
-@_compiled
+@compiled_sums
 def neighbour_sweep(
     weights: np.ndarray, members: np.ndarray, columns: np.ndarray, colour: bool
 ) -> np.ndarray:
@@ -276,7 +277,7 @@ def neighbour_sweep(
     return out
 
 
-@_compiled
+@compiled_sums
 def neighbour_return_sweep(weights: np.ndarray, members: np.ndarray, columns: np.ndarray) -> np.ndarray:
     out = np.zeros(columns.shape)
     for item in range(len(out)):

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from numba import njit
 
+from pymc_calib.gp.compiling import compiled_sums
+
 # Above these sizes, LAPACK is faster.
 LARGEST_CHOLESKY, LARGEST_QR = 40, 24
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
 
-
-@_compiled
+@compiled_sums
 def bordered_covariance(
     matrix: np.ndarray, data: np.ndarray, first: np.ndarray, mean: np.ndarray, covariance: np.ndarray
 ) -> np.ndarray:
@@ -53,7 +53,7 @@ def bordered_covariance(
     return out
 
 
-@_compiled
+@compiled_sums
 def factor_each(matrices: np.ndarray) -> None:
     """Replace each lower triangle by its Cholesky factor, which holds NaN if there is none."""
     size = matrices.shape[1]
@@ -69,7 +69,7 @@ def factor_each(matrices: np.ndarray) -> None:
                 matrix[row, column] = rest * scale
 
 
-@_compiled
+@compiled_sums
 def bordered_logp(factors: np.ndarray, constant: np.ndarray) -> np.ndarray:
     """Return the normal log density from each factor of a :func:`bordered_covariance`, or -inf for NaN."""
     out, size = np.empty(len(factors)), factors.shape[1] - 1
@@ -81,7 +81,7 @@ def bordered_logp(factors: np.ndarray, constant: np.ndarray) -> np.ndarray:
     return out
 
 
-@_compiled
+@compiled_sums
 def weighted_triangles(tables: np.ndarray, precisions: np.ndarray) -> np.ndarray:
     """Return R of the QR factorisation of ``tables`` (units, rows, columns, 1 or sets), by Householder's reflections.
 
@@ -129,7 +129,7 @@ def _overlaps(first: np.ndarray, second: np.ndarray, start: int, out: np.ndarray
             out[item] += first[row, item] * second[row, item]
 
 
-@_compiled
+@compiled_sums
 def read_each(
     starts: np.ndarray, nodes: np.ndarray, weights: np.ndarray, experiment: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
@@ -145,7 +145,7 @@ def read_each(
     return out
 
 
-@_compiled
+@compiled_sums
 def condition_each(cross: np.ndarray, whitened: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """Take from ``covariance`` (sets, n, n) what the whitened ``cross`` (sets, n, runs) explains; return the mean."""
     n_sets, size, n_runs = cross.shape
