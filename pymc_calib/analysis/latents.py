@@ -14,6 +14,7 @@ from pymc_calib.gp.correlated import Comparison
 from pymc_calib.gp.leave_one_out import LeaveOneOut, Residuals
 from pymc_calib.gp.observed import LatentPosterior
 from pymc_calib.models.fit import Fit
+from pymc_calib.models.merging import Merging
 from pymc_calib.models.observation_model import ObservationModel
 
 type Draw = tuple[int, ...]
@@ -104,6 +105,7 @@ def residuals_by_chunk(fit: Fit) -> Iterator[tuple[Residuals, np.ndarray]]:
     With them comes the variance that the noise, the emulator and the discrepancy give each observation, given the runs
     alone (3, draws, observations).
     """
+    fit = fit.merged
     observed, data = fit.calibration, fit.calibration.measurements
     leave_one_out = LeaveOneOut(observed.projection) if observed.is_plain else None
     count = fit.forward.n_latents
@@ -142,6 +144,9 @@ def draw_latents(
     fit: Fit, new_controls: np.ndarray, rng: np.random.Generator
 ) -> Iterator[tuple[Draw, Latents]]:
     """Yield one draw of the weights for each of the posterior's. ``new_controls`` are in the unit cube."""
+    if merging := fit.calibration.merging:
+        yield from _spread(fit, merging, new_controls, rng)
+        return
     observed, draws, count = fit.calibration, np.ndindex(fit.shape), fit.forward.n_latents
     # Any readout's columns are the first of these.
     n_discarded = fit.forward.discarded.shape[1] + MOST_ERROR_COLUMNS * fit.forward.interpolates_smoothly
@@ -155,6 +160,19 @@ def draw_latents(
                 offset = np.matvec(own.basis[at], weights[:count].T) + (0.0 if offset is None else offset)
                 weights[:count] = 0.0
             yield next(draws), Latents(weights[:count].T, weights[count:].T, discarded, offset, unexplained)
+
+
+def _spread(
+    fit: Fit, merging: Merging, new_controls: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[Draw, Latents]]:
+    """Give each of the merged experiments its anchor's weights, and its own shift."""
+    rows = np.append(merging.group, len(merging.anchors) + np.arange(len(new_controls)))
+    shifts = merging.shifts(fit.forward, fit.calibration.aligned)
+    shifts = np.pad(shifts, ((0, len(new_controls)), (0, 0))) @ fit.forward.span.T
+    for draw, (*weights, offset, unexplained) in draw_latents(fit.merged, new_controls, rng):
+        emulator, discrepancy, discarded = (own[rows] for own in weights)
+        offset = shifts if offset is None else shifts + offset[rows]
+        yield draw, Latents(emulator, discrepancy, discarded, offset, unexplained)
 
 
 def _under_plain_errors(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -24,11 +25,12 @@ from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
 from pymc_calib.models.earlier import with_earlier
-from pymc_calib.models.error_choice import choose_errors, refuse_unspread
+from pymc_calib.models.error_choice import choose_errors, refuse_unspread, with_shifts
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_record, read_fit, stored_names
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
+from pymc_calib.models.merging import merging_for
 from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.parameters import add_parameters
@@ -256,7 +258,9 @@ def calibration_model(
     if not priors.is_published:
         refuse_lone_run(draws.forward, aligned)
     observed = ObservationModel(draws.forward, observations, aligned, bias, priors.discarded_components, form)
-    observed.check()
+    if _may_merge(observed, parameters):
+        observed = replace(observed, merging=merging_for(draws.forward, observed.aligned, observed.readout))
+    observed.merged.check()
     with _enclosing(name) as model:
         add_variables(
             model,
@@ -270,6 +274,15 @@ def calibration_model(
             units=runs._units if saved is None else saved.units,
         )
     return model if name is None else model.parent
+
+
+def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
+    """Whether experiments differ only in their controls, and only through an emulator that is fixed."""
+    values = dict(parameters.items()).values() if hasattr(parameters, "items") else ()
+    are_shared = not any(isinstance(own, list | tuple) or getattr(own, "ndim", 0) for own in values)
+    options = observed.forward.options
+    is_chosen = options.get("kernel") == "auto" and not options["asked"]["is_single"]
+    return are_shared and is_chosen and observed.discrepancy is None
 
 
 def _named(**options: Any) -> list[str]:
@@ -370,13 +383,15 @@ def add_variables(
         else (None, {"parameters": {}, "prior_draws": {}})
     )
     if observed:
-        refuse_unspread(observed, forward, stored, region or Region())
+        region = region or Region()
+        observed = with_shifts(observed, stored, region)
+        refuse_unspread(observed.merged, forward, stored, region)
         chosen = choose_errors(
-            observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
+            observed.merged, forward, priors, stored, region, may_add_process=may_add_process
         )
         if not chosen.is_plain and observed.is_plain:
             chosen.check()
-        observed = chosen
+        observed = observed.with_form(chosen.form) if observed.merging else chosen
     pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
     if treatment == "sampled":
         pieces.append(hyper.emulator(forward.hyper, forward.inputs.names).ravel())
@@ -409,6 +424,7 @@ def add_variables(
         if observed and observed.readout.standardised_errors.size:
             parts["smooth_interpolation"] = {}
         operation = LikelihoodOp(
-            Likelihood(forward, observed, treatment), {key: digest(own) for key, own in parts.items()}
+            Likelihood(forward, observed and observed.merged, treatment),
+            {key: digest(own) for key, own in parts.items()},
         )
         pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])

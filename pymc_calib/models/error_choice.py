@@ -85,6 +85,21 @@ def choose_errors(
     return observed.with_form(replace(forms[best], evidence=evidence))
 
 
+def with_shifts(observed: ObservationModel, parameters: Record, region: Region) -> ObservationModel:
+    """Return the model with its merged experiments shifted at the best fit, which the shifts move a little in turn."""
+    if (merging := observed.merging) is None:
+        return observed
+    for _ in range(2):
+        unknowns = Unknowns(observed.merged, parameters, region)
+        with np.errstate(all="ignore"):
+            if (best := _BestFit(observed.merged, observed.forward, unknowns).search()) is not None:
+                # Rounded, since a checkpoint hashes it.
+                observed = replace(
+                    observed, merging=replace(merging, best=unknowns(best[None])[0, 0].round(4))
+                )
+    return observed
+
+
 def tested_terms(observed: ObservationModel, priors: Priors, *, may_add_process: bool) -> list[str]:
     """Name the terms that the user's options leave to the data."""
     is_learnt = not (observed.has_stated_errors or priors.is_published) and priors.noise_precision is None

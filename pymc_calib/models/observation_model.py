@@ -30,6 +30,7 @@ from pymc_calib.gp.process import Places
 from pymc_calib.gp.projection import Measurements, Projection
 from pymc_calib.models.discrepancy import DiscrepancyBasis
 from pymc_calib.models.error_form import ErrorForm, ErrorTerms, grouped_by_series
+from pymc_calib.models.merging import Merging
 from pymc_calib.storage.limits import check_fits_in_memory
 from pymc_calib.storage.records import Record
 
@@ -39,7 +40,11 @@ _MOST_ROWS_AT_SPEED = 3000
 
 @dataclass(frozen=True, eq=False)
 class ObservationModel:
-    """``aligned`` holds the observations on the simulator's grid and in its scaling."""
+    """``aligned`` holds the observations on the simulator's grid and in its scaling.
+
+    With a ``merging``, densities and latents are those of :attr:`merged`. That one's ``entry_controls`` are each
+    observation's own, at which the process lies.
+    """
 
     forward: ForwardModel
     observations: Observations
@@ -47,6 +52,8 @@ class ObservationModel:
     discrepancy: DiscrepancyBasis | None
     with_discarded: bool
     form: ErrorForm = field(default_factory=ErrorForm)
+    merging: Merging | None = None
+    entry_controls: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         aligned = self.aligned.centred_on(self.readout.space)
@@ -56,9 +63,25 @@ class ObservationModel:
         """Return the same model with or without a process and growth."""
         new = copy(self)
         vars(new).update(form=form)
-        for stale in ("terms", "errors"):
+        for stale in ("terms", "errors", "_anchored"):
             vars(new).pop(stale, None)
         return new
+
+    @property
+    def merged(self) -> Self:
+        """The model of the anchors, if the experiments are merged; otherwise itself."""
+        return self if self.merging is None else self._anchored
+
+    @cached_property
+    def _anchored(self) -> Self:
+        assert self.merging
+        aligned = self.merging.applied(self.forward, self.aligned, self.readout)
+        return replace(self, aligned=aligned, merging=None, entry_controls=self._own_controls)
+
+    @property
+    def _own_controls(self) -> np.ndarray:
+        own = self.entry_controls
+        return self.aligned.unit_controls[self.aligned.experiment] if own is None else own
 
     @property
     def is_plain(self) -> bool:
@@ -137,7 +160,7 @@ class ObservationModel:
     def errors(self) -> CorrelatedErrors:
         aligned, places = self.aligned, None
         if self.form.process:
-            places = Places(self.terms.places(aligned.space, aligned.unit_controls[aligned.experiment]))
+            places = Places(self.terms.places(aligned.space, self._own_controls))
         return CorrelatedErrors(self.measurements, places, self.observations.nu)
 
     @cached_property
@@ -271,7 +294,8 @@ class ObservationModel:
         n_rows = int(np.minimum(np.bincount(aligned.experiment), n_latents).sum())
         what = f"A calibration of {self.n_experiments:,} experiments with {n_latents:,} basis vectors"
         remedy = (
-            "Lower n_components, give the discrepancy fewer shapes, or merge experiments with like controls."
+            "Experiments with like controls are merged under the default emulator and discrepancy, if they share "
+            "their parameters. Otherwise lower n_components, or give the discrepancy fewer shapes."
         )
         size = 6.0 * n_rows**2 + n_latents * (3.0 * self.n_experiments**2 + 4.0 * len(aligned.values))
         if not self.is_plain:
@@ -287,7 +311,7 @@ class ObservationModel:
     def format_version(self) -> int:
         """The oldest version of a result's format that can hold its record."""
         is_placed = self.discrepancy is not None and len(self.discrepancy.to_record()) > 2
-        return 2 if is_placed or self.observations.nu or self.form != ErrorForm() else 1
+        return 2 if is_placed or self.observations.nu or self.form != ErrorForm() or self.merging else 1
 
     def to_record(self) -> Record:
         return {
@@ -295,6 +319,7 @@ class ObservationModel:
             "discrepancy": self.discrepancy and self.discrepancy.to_record(),
             "with_discarded": self.with_discarded,
             **({} if self.form == ErrorForm() else {"errors": self.form.to_record()}),
+            **({"merging": self.merging.to_record()} if self.merging else {}),
         }
 
     @classmethod
@@ -303,4 +328,5 @@ class ObservationModel:
         discrepancy = bias and DiscrepancyBasis.from_record(bias, forward.outputs.index)
         aligned = align(observations, forward.inputs, forward.outputs)
         form = ErrorForm.from_record(record["errors"]) if "errors" in record else ErrorForm()
-        return cls(forward, observations, aligned, discrepancy, record["with_discarded"], form)
+        merging = Merging.from_record(record["merging"]) if "merging" in record else None
+        return cls(forward, observations, aligned, discrepancy, record["with_discarded"], form, merging)

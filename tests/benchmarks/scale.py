@@ -8,7 +8,6 @@ from tests.benchmarks.measuring import calibrate, header, in_new_process, row, s
 
 TRUTH = 0.4
 USUAL = {"runs": 100, "outputs": 100, "observations": 20, "inputs": 4, "draws": 1000, "experiments": 1}
-MANY_EXPERIMENTS = {"observations": 10_000, "experiments": 200, "warm-up iterations": 0, "draws": 100}
 
 
 def simulate(points, grid, roughness=1.0):
@@ -35,7 +34,7 @@ def problem(runs, outputs, observations, inputs, experiments, roughness=1.0):
 
 
 def _calibrate_size(sizes):
-    sampling = {"chains": 1, "draws": sizes.pop("draws"), "tune": sizes.pop("warm-up iterations", None)}
+    sampling = {"chains": 1, "draws": sizes.pop("draws")}
     ensemble, observations = problem(**sizes)
     calibrate(
         *problem(**sizes | {"runs": 30, "outputs": 20}),
@@ -50,11 +49,45 @@ def growth():
     """One chain, with five components and the default warm-up."""
     header("Problem", "CPU s", "Peak GB", "Least effective size")
     changes = [{}, *({name: 10 * size} for name, size in USUAL.items() if name != "experiments")]
-    changes += [{"runs": 20_000}, {"outputs": 100_000}, {"observations": 10_000}, MANY_EXPERIMENTS]
+    changes += [{"runs": 20_000}, {"outputs": 100_000}, {"observations": 10_000}]
     for change in changes:
         (seconds, size), peak = in_new_process(_calibrate_size, USUAL | change)
         label = ", ".join(f"{count:,} {name}" for name, count in (change or USUAL).items())
         row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}")
+
+
+def _with_defaults(experiments):
+    ensemble, observations = problem(100, 100, 10 * experiments, 4, experiments)
+    idata, seconds = timed(
+        lambda: pmc.sample(
+            pmc.calibration_model(ensemble, observations), chains=1, random_seed=1, progressbar=False
+        )
+    )
+    parameters = [idata.posterior[name] for name in ensemble.bounds if name in idata.posterior]
+    gap = max(abs(float((draws.mean() - TRUTH) / draws.std())) for draws in parameters)
+    return seconds, smallest_ess(parameters), gap, timed(pmc.predict, idata)[1]
+
+
+def many_experiments():
+    """One chain with all the defaults. Each experiment is a curve of ten points."""
+    header(
+        "Experiments",
+        "CPU s",
+        "Peak GB",
+        "Least effective size",
+        "Farthest mean from the truth",
+        "To predict",
+    )
+    for count in (100, 1000):
+        (seconds, size, gap, predicting), peak = in_new_process(_with_defaults, count)
+        row(
+            f"{count:,}",
+            f"{seconds:.0f}",
+            f"{peak:.2f}",
+            f"{size:.0f}",
+            f"{gap:.1f} sd",
+            f"{predicting:.0f} s",
+        )
 
 
 def _large_ensemble(experiments):

@@ -239,6 +239,7 @@ def main():
         ),
         "modular": partial(modular, folder),
         "growth": scale.growth,
+        "experiments": scale.many_experiments,
         "large_ensemble": scale.large_ensemble,
     }
     if unknown := set(arguments.sections) - set(sections):
