@@ -409,7 +409,7 @@ class Ensemble(Frozen):
         """Return the content as a dictionary of plain values and arrays, for storing."""
         space, log_outputs = self.output_space, self.log_outputs
         # A checkpoint holds a hash of this record, so the keys keep their order.
-        optional = {"failures": self._failures.to_record()} if len(self._failures) else {}
+        optional: Record = {"failures": self._failures.to_record()} if len(self._failures) else {}
         optional |= {} if self.fidelity is None else {"fidelity": self.fidelity}
         return {
             "inputs": self.inputs.to_record(),

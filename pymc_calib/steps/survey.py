@@ -58,7 +58,7 @@ def survey(state: State) -> Survey:
     for variable, span in zip(target.own, target.spans, strict=False):
         if (extent := getattr(variable.tag, "extent", None)) is not None:
             reaches[:, span] = extent[:, None] - state.position[span]
-    for coordinate in np.flatnonzero(target.is_bounded[:count]) if not target.simulators else ():
+    for coordinate in np.flatnonzero(target.is_bounded[:count]).tolist() if not target.simulators else ():
         if not blocks[coordinate] and len(peaks := _peaks(state, coordinate)) > 1:
             ends = np.append(peaks - state.position[coordinate], reaches[:, coordinate])
             reaches[:, coordinate] = ends.min(), ends.max()

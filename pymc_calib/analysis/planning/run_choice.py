@@ -151,7 +151,7 @@ def _planned(pending: Table | None, forward: ForwardModel) -> tuple[np.ndarray, 
     levels = None
     if len(forward.levels) > 1 and isinstance(pending, pd.DataFrame | Mapping) and _LEVEL in pending:
         pending, levels = with_fidelity(as_table(pending, "pending"), _LEVEL)
-        if unknown := set(np.ravel(levels).tolist()) - set(forward.levels):
+        if unknown := set(np.asarray(levels).tolist()) - set(forward.levels):
             raise ValueError(
                 f"pending has the fidelity {listed(unknown)}, but the levels are {listed(forward.levels)}."
             )

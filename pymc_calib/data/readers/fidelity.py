@@ -1,5 +1,7 @@
 """Reading each run's level of fidelity."""
 
+from numbers import Real
+
 import numpy as np
 import pandas as pd
 
@@ -25,10 +27,12 @@ def with_fidelity(
             )
         table, design = design.iloc[:, [column]], design.drop(columns=design.columns[column])
     else:
-        table = as_table(np.full(len(design), fidelity) if np.ndim(fidelity) == 0 else fidelity, "fidelity")
+        table = as_table(
+            np.full(len(design), fidelity) if isinstance(fidelity, Real) else fidelity, "fidelity"
+        )
         if table.shape != (len(design), 1):
             raise ValueError(
-                f"fidelity has shape {np.shape(fidelity)}. Give one number, or one for each of the {len(design)} runs."
+                f"fidelity has shape {table.shape}. Give one number, or one for each of the {len(design)} runs."
             )
         table = table.iloc[pair_rows(table.index, design.index, "fidelity", "the design")]
     levels = to_floats(table, "fidelity")
