@@ -34,9 +34,13 @@ def efficiency(fast):
         step = pmc.BlackBoxStep(model=model)
         rates = (measured(model, simulator, step, seed)[1] for seed in (1, 2, 3))
         row(problem.__name__, "BlackBoxStep", ", ".join(f"{rate:.3f}" for rate in rates))
+        rate = measured(model, simulator, step, draws=3500)[1]
+        row(problem.__name__, "BlackBoxStep, 3,500 draws", f"{rate:.3f}")
         if problem is fast.predator_prey:
-            # It needs long chains to do well: at its defaults they have not converged.
-            rate = measured(model, simulator, pm.DEMetropolisZ(model=model), draws=10_000, tune=3000)[1]
+            # It needs long chains, and a start near the mode: from the prior's middle a chain may never get there.
+            start = {"theta": measured(model, simulator, step, draws=20, chains=1)[0][0, 0]}
+            peer = pm.DEMetropolisZ(model=model)
+            rate = measured(model, simulator, peer, draws=8000, tune=2000, initvals=start)[1]
             row(problem.__name__, "DEMetropolisZ", f"{rate:.4f}")
 
 

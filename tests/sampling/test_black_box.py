@@ -181,3 +181,18 @@ def test_failures_that_a_potential_rules_out_are_not_even_reported(is_allowed, r
 def test_a_simulator_that_never_works_is_named(fragile):
     with pytest.raises(ValueError, match=r"cannot start.*'y' is nan"):
         fragile.sample(lambda theta: True)
+
+
+@pytest.mark.slow
+def test_a_calibration_is_refused_at_failures_unless_its_constraint_rules_them_out():
+    function, observations = Failing(), pmc.Observations(1.5 * TIMES, sd=0.1)
+    function.fails = lambda theta: theta[0] > 1.45
+    build = partial(
+        pmc.calibration_model, function, observations, bounds={"a": (0, 2), "b": (-1, 1)}, discrepancy=None
+    )
+    with pytest.raises(ValueError, match="presses against"):
+        run(build(), tune=None, draws=300)
+    posterior = run(build(constraint=lambda given: given["a"] <= 1.45), tune=None, draws=300).posterior
+    assert 1.42 < posterior["a"].mean() < posterior["a"].max() <= 1.45
+    lines = posterior["a"].to_numpy()[..., None] * TIMES + posterior["b"].to_numpy()[..., None]
+    np.testing.assert_allclose(posterior["calib_outputs"], lines, atol=1e-12)

@@ -73,6 +73,25 @@ def test_each_chain_weighs_four_narrow_modes():
     assert simulator.calls < 3 * 3000
 
 
+def test_each_chain_weighs_the_two_orders_of_a_drugs_rates():
+    hours = np.geomspace(0.25, 16, 10)
+
+    def log_level(uptake, loss):
+        return np.log(uptake * (np.exp(-loss * hours) - np.exp(-uptake * hours)) / (uptake - loss))
+
+    observed = log_level(1.2, 0.2) - 0.6
+    with pm.Model() as model:
+        simulator = pmc.Simulator(lambda theta: log_level(*theta[:2]) - np.log(theta[2]), shape=10)
+        pm.Normal("y", simulator(pm.LogNormal("theta", [-0.5, -0.8, 0])), 0.05, observed=observed)
+    # The volume only shifts the curve, so it is integrated out in closed form.
+    first, second = np.ix_(np.arange(-2, 0.8, 0.004), np.arange(-2.002, 0.8, 0.004))
+    gaps = log_level(np.exp(first)[..., None], np.exp(second)[..., None]) - observed
+    joint = stats.multivariate_normal(cov=1 + 0.05**2 * np.eye(10)).pdf(gaps)
+    joint *= stats.norm.pdf(first, -0.5) * stats.norm.pdf(second, -0.8)
+    for draws in draws_of(model, chains=4, draws=600)["theta"].to_numpy():
+        assert_expectation(draws[:, 0] > draws[:, 1], joint[first > second].sum() / joint.sum())
+
+
 def test_each_chain_finds_narrow_modes_beside_a_broad_one():
     centres = np.array([[-3, 1, 2], [1, 0, -1], [2, -3.5, 3]])
     weights, sds = np.array([0.5, 0.35, 0.15]), np.array([0.08, 0.2, 0.1])
