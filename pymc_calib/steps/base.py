@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -67,7 +67,7 @@ class ChainStep[Memory](BlockedStep):
         """Return what a chain is expected to cost, without making a call."""
         return Costs(0, 1)
 
-    def refusal(self, sample_stats: Mapping[str, ArrayLike]) -> str | None:
+    def refusal(self, sample_stats: Mapping[Any, ArrayLike]) -> str | None:
         """Return why a finished run's draws are not the posterior, with the way out, if they are not."""
         return None
 

@@ -101,7 +101,7 @@ def climb_from(
         }
 
 
-def _next(progress: Generator, answer: Runs | None) -> np.ndarray | None:
+def _next(progress: Generator[np.ndarray, Runs | None], answer: Runs | None) -> np.ndarray | None:
     try:
         return progress.send(answer)
     except StopIteration:

@@ -79,7 +79,7 @@ class Search:
             starts += self._sweep(target, block, n_swept, n_climbs - len(groups), rng)
         self.starts = np.vstack([self.starts, starts.rows])
         if heights.max() > (-math.inf if self.best is None else self.best.logp[0]):
-            self.best = scouts[[heights.argmax()]]
+            self.best = scouts[[int(heights.argmax())]]
         is_rough = self.n_climbs % (2 * len(_GROUPS)) >= len(_GROUPS) and all(
             peak.hits == 1 for peak in self.peaks
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
@@ -163,7 +163,7 @@ class BlackBoxStep(ChainStep[Memory]):
             sample_stats["search_cut_short"].any()
         )
 
-    def refusal(self, sample_stats: Mapping[str, ArrayLike]) -> str | None:
+    def refusal(self, sample_stats: Mapping[Any, ArrayLike]) -> str | None:
         """Return why a finished run's draws are not the posterior, with the way out, if they are not."""
         return objection(sample_stats)
 
@@ -270,7 +270,7 @@ class BlackBoxStep(ChainStep[Memory]):
     def _statistics(self, memory: Memory, acceptance: float) -> Record:
         failures = memory.chain.failures if memory.chain else 0
         edge, shown = memory.edge, self._target.first_inputs
-        statistics = {
+        statistics: Record = {
             "cut_off": edge.share if edge else math.nan,
             "failed_at": edge.inputs[:shown] if edge and edge.inputs is not None and shown else self._no_edge,
             "lp": memory.site.logp,

@@ -90,8 +90,8 @@ class BlackBoxTarget(Target):
         ins, outs = (spans_of([*map(math.prod, own)]) for own in (shapes, output_shapes))
         self.n_inputs, self.n_outputs = ins[-1].stop, outs[-1].stop
         self._calls = [
-            _Call(node.op.simulator, *spans, shape[-1])
-            for node, shape, *spans in zip(nodes, shapes, ins, outs, strict=True)
+            _Call(node.op.simulator, taken, given, shape[-1])
+            for node, shape, taken, given in zip(nodes, shapes, ins, outs, strict=True)
         ]
         logp, results = total(likelihoods.values()), [node.outputs[0] for node in nodes]
         # Many distributions turn a NaN parameter into a density of zero, which would hide the failure.
@@ -134,8 +134,8 @@ class BlackBoxTarget(Target):
             if base is not None:
                 self.remind(base)
             outputs = self._simulate(position[None], inputs[None])[0]
-        logp = self._likelihood(np.concatenate((position, outputs)))[0] if self._calls else outputs
-        logp = prior + float(logp[0])
+        likelihood = self._likelihood(np.concatenate((position, outputs)))[0] if self._calls else outputs
+        logp = prior + float(likelihood[0])
         return Site(position, inputs, outputs, math.nan if logp == math.inf else logp)
 
     def evaluate(
