@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_calib.data.index import OutputIndex
+from pymc_calib.data.messages import listed
 from pymc_calib.data.observations import Observations
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.readers.misreads import names_a_counter
@@ -47,7 +48,23 @@ def placed_outputs(
     if entries is None or seen is None or (size == 1 and observations.index is None):
         grid = OutputIndex.as_grid(["value"] if size == 1 else np.arange(size))
         return OutputSpace(grid, is_numbered=True), Reading(shape, np.arange(size))
-    return OutputSpace(seen), Reading(shape, _columns(size, entries, first, observations)[np.unique(first)])
+    columns = _columns(size, entries, first, observations)
+    _refuse_unlike_repeats(outputs, columns, columns[first], entries)
+    return OutputSpace(seen), Reading(shape, columns[np.unique(first)])
+
+
+def _refuse_unlike_repeats(
+    outputs: Sequence[Output], columns: np.ndarray, standing: np.ndarray, entries: OutputIndex
+) -> None:
+    """One output, at ``standing``, serves all the observations at a point. So theirs, at ``columns``, must be equal."""
+    values = np.array([own.values.ravel() for own in outputs if own.values.size > columns.max()])
+    differs = np.abs(values[:, columns] - values[:, standing]) > 1e-8 * np.abs(values[:, standing])
+    if (unlike := differs.any(axis=0)).any():
+        raise ValueError(
+            "The simulator returns different values for observations at the same point of the index: "
+            f"{listed(entries.take(unlike).labels())}. Tell them apart, as series of the index such as "
+            "index={'site': site_names, 'time': times}, or by a control."
+        )
 
 
 def _entries(observations: Observations) -> OutputIndex | None:

@@ -243,3 +243,18 @@ def test_a_stochastic_simulator_is_sent_to_its_likelihoods(simulator):
 def test_mistakes_are_refused_by_name(options, message):
     with pytest.raises((ValueError, TypeError, pmc.SimulatorError), match=message):
         pmc.calibration_model(**{"ensemble": decay, "observations": measured(), "bounds": BOUNDS} | options)
+
+
+def test_two_curves_on_one_index_must_be_told_apart():
+    times = np.tile([1.0, 2.0, 3.0], 2)
+
+    def build(index):
+        observations = pmc.Observations(np.repeat([1.0, 1.5], 3) * times, index=index, sd=0.05)
+        return pmc.calibration_model(
+            lambda theta: np.repeat(theta, 3) * times, observations, bounds=BOUNDS, discrepancy=None
+        )
+
+    with pytest.raises(ValueError, match="different values for observations at the same point"):
+        build(times)
+    model = build({"site": [*"aaabbb"], "time": times})
+    np.testing.assert_allclose(evaluate(model, "calib_outputs", a=1.0, b=2.0), np.repeat([1, 2], 3) * times)
