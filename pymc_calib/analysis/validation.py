@@ -195,6 +195,12 @@ def _held_out(fit: Fit, holdout: Ensemble) -> _Trial:
             f"holdout must be an Ensemble, not a {type(holdout).__name__}. Wrap it in Ensemble(...)."
         )
     ensemble = fit.forward.ensemble
+    if ensemble.fidelity is not None and holdout.fidelity is not None:
+        if not (is_finest := holdout.fidelity == ensemble._level).any():
+            raise ValueError(
+                f"The emulator predicts fidelity {ensemble._level:g}, but holdout has no such run. Add some."
+            )
+        holdout = holdout.take(is_finest)
     unit = unit_points(ensemble.inputs, holdout.design)
     space, held = ensemble.output_space, holdout.output_space
     if len(held.given_index) == len(space.given_index) and (held.is_numbered or holdout.is_scalar):

@@ -95,6 +95,8 @@ def test_coarse_runs_help_and_the_intervals_cover():
     assert coverage > 0.9
     assert "fidelity 2 is 1.25 times fidelity 1" in repr(emulator())
     assert emulator().ensemble.n_runs == 72
+    mixed = pmc.validate(emulator(), holdout=level(5, 1).join(level(4, 2)))
+    xr.testing.assert_allclose(mixed["error"], pmc.validate(emulator(), holdout=level(4, 2))["error"])
 
 
 @pytest.mark.slow
