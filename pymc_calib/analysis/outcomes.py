@@ -95,16 +95,15 @@ def _draw_process(
     else:
         wanted = np.vstack([terms.places(space, np.tile(own, (len(space), 1))) for own in controls])
     sites, site_of = np.unique(wanted, axis=0, return_inverse=True)
-    errors = observed.merged.errors
-    assert errors.places
-    places = Places(np.vstack([errors.places.locations, sites]), residual.shape[1])
+    assert observed.errors.places
+    places = Places(np.vstack([observed.errors.places.locations, sites]), residual.shape[1])
     precision, shape = (own.reshape(len(residual), -1) for own in (fit.noise_precision, fit.error_shape))
     draws = np.empty((len(residual), len(wanted)))
-    step = max(1, NUMBERS_PER_CHUNK // (places.numbers_per_set + errors.numbers_per_set))
+    step = max(1, NUMBERS_PER_CHUNK // (places.numbers_per_set + observed.errors.numbers_per_set))
     for at in (slice(start, start + step) for start in range(0, len(draws), step)):
         settings = terms.settings(precision[at], shape[at])
         assert settings.process
-        given = errors.uncorrelated(settings, residual[at], noise[at], rng)
+        given = observed.errors.uncorrelated(settings, residual[at], noise[at], rng)
         draws[at] = places.draw(settings.process, *given, rng)[:, site_of]
     return draws
 

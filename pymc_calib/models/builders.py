@@ -279,10 +279,12 @@ def calibration_model(
 def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
     """Whether experiments differ only in their controls, and only through an emulator that is fixed."""
     values = dict(parameters.items()).values() if hasattr(parameters, "items") else ()
-    are_shared = not any(isinstance(own, list | tuple) or getattr(own, "ndim", 0) for own in values)
+    are_shared = not any(
+        isinstance(own, list | tuple | range | Mapping) or getattr(own, "ndim", 0) for own in values
+    )
     options = observed.forward.options
     is_chosen = options.get("kernel") == "auto" and not options["asked"]["is_single"]
-    return are_shared and is_chosen and observed.discrepancy is None
+    return are_shared and is_chosen and observed.discrepancy is None and not observed.form.process
 
 
 def _named(**options: Any) -> list[str]:
@@ -389,9 +391,17 @@ def add_variables(
         chosen = choose_errors(
             observed.merged, forward, priors, stored, region, may_add_process=may_add_process
         )
-        if not chosen.is_plain and observed.is_plain:
-            chosen.check()
-        observed = observed.with_form(chosen.form) if observed.merging else chosen
+        was_plain = observed.is_plain
+        if observed.merging:
+            observed = replace(
+                observed, form=chosen.form, merging=None if chosen.form.process else observed.merging
+            )
+        else:
+            observed = chosen
+        if (was_plain and not observed.is_plain) or observed.merged.n_experiments > chosen.n_experiments:
+            observed.merged.check()
+        if observed.merging and points is not None:
+            points = points.reshape((observed.n_experiments, -1))[observed.merging.anchors].ravel()
     pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
     if treatment == "sampled":
         pieces.append(hyper.emulator(forward.hyper, forward.inputs.names).ravel())

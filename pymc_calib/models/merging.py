@@ -6,6 +6,9 @@ Each experiment is attached to an *anchor*, an experiment with like controls. Ne
 
 The last two terms are a *shift* that is taken off the observations once. What is lost is what the differences within a
 group say about θ, so there are as many anchors as keep that small.
+
+With a discrepancy, experiments must stay apart. A parameter's effect would be a staircase in the controls, which no
+smooth bias could mimic, so the posterior would be too narrow.
 """
 
 import warnings

@@ -43,7 +43,7 @@ class ObservationModel:
     """``aligned`` holds the observations on the simulator's grid and in its scaling.
 
     With a ``merging``, densities and latents are those of :attr:`merged`. That one's ``entry_controls`` are each
-    observation's own, at which the process lies.
+    observation's own, at which a process is tested.
     """
 
     forward: ForwardModel
@@ -294,8 +294,8 @@ class ObservationModel:
         n_rows = int(np.minimum(np.bincount(aligned.experiment), n_latents).sum())
         what = f"A calibration of {self.n_experiments:,} experiments with {n_latents:,} basis vectors"
         remedy = (
-            "Experiments with like controls are merged under the default emulator and discrepancy, if they share "
-            "their parameters. Otherwise lower n_components, or give the discrepancy fewer shapes."
+            "Lower n_components, give the discrepancy fewer shapes, or average experiments with like controls. The "
+            "default emulator merges them itself, unless they have a discrepancy or parameters of their own."
         )
         size = 6.0 * n_rows**2 + n_latents * (3.0 * self.n_experiments**2 + 4.0 * len(aligned.values))
         if not self.is_plain:

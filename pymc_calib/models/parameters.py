@@ -75,10 +75,9 @@ def add_parameters(
     """
     region = region or Region()
     adder, inputs, aligned = _Adder(model, observed, region), observed.forward.inputs, observed.aligned
-    values, controls = adder.add_all(given), observed.merged.aligned.unit_controls
-    ones = np.ones(len(controls))
+    values, ones = adder.add_all(given), np.ones(observed.n_experiments)
     units = [
-        pt.constant(controls[:, aligned.control_names.index(name)])
+        pt.constant(aligned.unit_controls[:, aligned.control_names.index(name)])
         if name in aligned.control_names
         else ones * to_unit(values[name], inputs, column)
         for column, name in enumerate(inputs.names)

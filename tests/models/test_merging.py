@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 
 import pymc_calib as pmc
+from pymc_calib.models.fit import read_fit
 from pymc_calib.models.likelihood import likelihood_terms
 from tests.problems import sample_quietly
 
@@ -64,7 +65,6 @@ def test_the_posterior_is_that_of_all_the_experiments():
         exact = likelihood_of(observations, discrepancy=None)
     assert merged.observed.n_experiments <= 48 < exact.observed.n_experiments
     (mean, sd), (exact_mean, exact_sd) = map(moments_on_a_grid, (merged, exact))
-    print(mean, sd, exact_mean, exact_sd)
     assert (np.abs(mean - exact_mean) < 0.1 * exact_sd).all()
     np.testing.assert_allclose(sd, exact_sd, rtol=0.1)
 
@@ -73,25 +73,30 @@ def test_experiments_that_differ_in_more_than_their_controls_stay_apart():
     observations, _ = measured(90)
     for options in (
         {"parameters": {"size": pm.Uniform.dist(0.5, 1.5, shape=90)}, "discrepancy": None},
+        {"parameters": {"size": dict.fromkeys(observations.experiment_labels, SIZE)}, "discrepancy": None},
         {"discrepancy": pmc.Discrepancy.constant()},
+        {"discrepancy": pmc.Discrepancy.process()},
     ):
         assert likelihood_of(observations, **options).observed.n_experiments == 90
 
 
-@pytest.mark.parametrize("bias", [0.0, 0.15])
-def test_a_saved_result_predicts_each_experiment_at_its_own_controls(bias, tmp_path):
-    observations, truth = measured(100, bias)
+def test_experiments_stay_apart_if_the_data_ask_for_a_process():
+    observed = likelihood_of(measured(90, bias=0.15)[0]).observed
+    assert observed.form.process
+    assert observed.n_experiments == 90
+
+
+def test_a_saved_result_predicts_each_experiment_at_its_own_controls(tmp_path):
+    observations, truth = measured(100)
     model = pmc.calibration_model(emulator(), observations)
-    with patch("pymc_calib.steps.moves.joint._POPULATION_BUDGET", 0.0):
-        sample_quietly(model, chains=1, tune=20, draws=40).to_netcdf(tmp_path / "fit.nc")
+    sample_quietly(model, chains=1, tune=20, draws=40).to_netcdf(tmp_path / "fit.nc")
     idata = xr.load_datatree(tmp_path / "fit.nc")
-    assert ("calib_discrepancy_precision" in idata["posterior"]) == bool(bias)
+    assert read_fit(idata).calibration.merging
     reality = pmc.predict(idata, random_seed=0)["reality"].mean(["chain", "draw"])
-    assert np.sqrt(np.mean((reality - truth) ** 2)) < SD / 2
+    assert np.sqrt(np.mean((reality - truth) ** 2)) < SD / 5
     np.testing.assert_allclose(reality["load"], observations.controls["load"])
     new = pmc.predict(idata, controls={"load": [0.5]}, random_seed=0)["reality"].mean(["chain", "draw"])
-    np.testing.assert_allclose(new[0], swing(0.5, RATE, SIZE) + bias * np.cos(4.5), atol=SD)
+    np.testing.assert_allclose(new[0], swing(0.5, RATE, SIZE), atol=SD / 2)
     densities = pmc.log_likelihood(idata)["log_likelihood"]["calib_observations"]
     assert float(densities.mean()) == pytest.approx(-np.log(SD * np.sqrt(2 * np.pi * np.e)), abs=0.15)
-    kinds = {own.kind for own in pmc.check(idata).findings}
-    assert bias or not kinds & {"out_of_reach", "misfit"}
+    assert not {own.kind for own in pmc.check(idata).findings} & {"out_of_reach", "misfit"}
