@@ -28,7 +28,7 @@ LAYERS = [
 ]
 ALLOWED = {layer: set(LAYERS[:position]) for position, layer in enumerate(LAYERS)} | {
     "gp": set(),
-    "learning": {"storage"},
+    "learning": {"storage", "gp"},
     "simulators": {"storage", "data"},
 }
 # Imported only while running inside it, to draw progress in a notebook.

@@ -332,8 +332,12 @@ def _moments(density: LearnedDensity, thetas: np.ndarray) -> np.ndarray:
         by_member.append([draws.mean(axis=1), draws.var(axis=1)])
     means, variances = np.swapaxes(by_member, 0, 1)
     noise = variances.mean(axis=0)
-    # The members learn from the same runs, and share their error: at least that of a linear fit.
-    shared = noise * (thetas.shape[1] + 1) / (density.n_runs - density.n_failed)
+    if (moments := density.moments(density.input_scale(thetas))) is not None:
+        shared = noise * (moments.uncertainty / moments.sd**2).T
+        noise = noise - shared
+    else:
+        # The members learn from the same runs, and share their error: at least that of a linear fit.
+        shared = noise * (thetas.shape[1] + 1) / (density.n_runs - density.n_failed)
     return np.array([means.mean(axis=0), np.sqrt(means.var(axis=0, ddof=1) + shared), np.sqrt(noise)])
 
 

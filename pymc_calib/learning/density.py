@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import solve_triangular
+from scipy.sparse import csr_array
 
 from pymc_calib.learning.layers import Weights
 from pymc_calib.learning.network import Network, Pass, Rows
+from pymc_calib.learning.process_trend import MOST_POINTS, Moments, ProcessTrend
 from pymc_calib.learning.scales import InputScale, OutputScale
 from pymc_calib.learning.summaries import MOST_MODELLED, Summaries, few_among_noise, informative_columns
 from pymc_calib.learning.training import held_out, rows_at, tests_of, train
@@ -26,6 +28,8 @@ _FENCED_SHARE, _FENCE_MARGIN, _FENCE_WIDTH = 0.003, 1.0, 0.3
 _LARGEST_LEAD = 1.5
 # The members, and their most steps on 10,000 runs.
 _ROUGH, _FULL = (2, 300), (4, 1200)
+_CLEAR_GAIN = 2.5  # In standard errors. Above 2, since the same held-out runs chose when to stop.
+_HEAPED_SHARE = 0.2
 
 
 class Encoded(NamedTuple):
@@ -45,6 +49,7 @@ class LearnedDensity:
     greatest of each statistic, and ``reach`` those of the scaled inputs in focus. ``ranks`` tells where held-out runs
     in focus fell in their predicted distributions, by (run, modelled statistic); it is uniform if the density is right.
     ``scores`` are theirs, as :meth:`LearnedCurve.scores` gives them. Beyond the ``fence`` the density is damped.
+    On a design of few points, a ``process`` takes the linear fit's place.
     """
 
     columns: np.ndarray | None
@@ -61,6 +66,7 @@ class LearnedDensity:
     fence: np.ndarray
     ranks: np.ndarray
     scores: np.ndarray
+    process: ProcessTrend | None = None
 
     @classmethod
     def fit(
@@ -78,7 +84,8 @@ class LearnedDensity:
 
         The density is made most accurate among the runs flagged in ``focus``. ``shape`` is that of one run's
         statistics before they were flattened. A ``rough`` fit takes a fraction of the time. With ``by_point``,
-        replicates are held out together, so that the tests are of interpolation between a design's points.
+        replicates are held out together, so that the tests are of interpolation between a design's points; and if the
+        points are few, Gaussian processes do the interpolating.
         """
         succeeded = np.isfinite(statistics).all(axis=1)
         if succeeded.sum() < FEWEST_RUNS:
@@ -96,7 +103,13 @@ class LearnedDensity:
         inputs, focus, statistics = inputs[is_used], focus[is_used], statistics[is_used & succeeded]
         near = focus[succeeded := succeeded[is_used]]
         columns, summaries, modelled = _modelled(inputs[succeeded], statistics, near, shape)
-        scales, trend, whitener = _linear_fit(inputs[succeeded][near], modelled, near)
+        groups = np.unique(inputs, axis=0, return_inverse=True)[1] if by_point else np.arange(len(inputs))
+        is_sparse = by_point and groups.max() < MOST_POINTS
+        scales, trend, whitener = (
+            _no_fit(inputs[succeeded][near], modelled, near)
+            if is_sparse
+            else _linear_fit(inputs[succeeded][near], modelled, near)
+        )
         blank = cls(
             columns,
             summaries,
@@ -113,20 +126,43 @@ class LearnedDensity:
             none,
         )
         # A failed run borrows another's values, which count for nothing.
-        encoded = blank.encoded(modelled[np.maximum(succeeded.cumsum() - 1, 0)])
+        borrowed, moments = np.maximum(succeeded.cumsum() - 1, 0), None
+        encoded = blank.encoded(modelled[borrowed])
+        if is_sparse:
+            blank, moments = blank._with_process(inputs[succeeded], modelled)
+            moments = Moments(*(own[:, borrowed] for own in moments))
         unfenced = replace(blank, fence=fence + np.array([[-np.inf], [np.inf]]))
-        rows = Rows(*(own[0].astype(np.float32) for own in unfenced._rows(inputs, encoded)))
+        rows = Rows(*(own[0].astype(np.float32) for own in unfenced._rows(inputs, encoded, moments)))
         rows = rows._replace(succeeded=succeeded[None].astype(np.float32))
         n_members, effort = _ROUGH if rough else _FULL
-        groups = np.unique(inputs, axis=0, return_inverse=True)[1] if by_point else np.arange(len(inputs))
         is_held = held_out(groups, focus & succeeded, n_members, rng)
         weights = train(blank._network, rows, focus, is_held, effort, rng)
-        tested = Pass(blank._network, weights, rows_at(rows, tests_of(is_held, focus & succeeded)))
+        tests = rows_at(rows, tests_of(is_held, focus & succeeded))
+        if is_sparse and not any(map(_is_heaped, scales, modelled.T)):
+            weights = _if_clearly_better(blank._network, weights, tests, rng)
+        tested = Pass(blank._network, weights, tests)
         ranks = tested.ranks(rng.random(tested.errors.shape)).transpose(2, 0, 1).reshape(-1, len(scales))
         scores = _scores(tested).mT.reshape(2, -1)
         return replace(
             blank, weights=weights, ranks=ranks[:_MOST_KEPT].astype(np.float32), scores=scores[:, :_MOST_KEPT]
         )
+
+    def _with_process(self, inputs: np.ndarray, modelled: np.ndarray) -> tuple[Self, Moments]:
+        encoded = self.encoded(modelled)
+        rounding = np.zeros(encoded.whitened.shape)
+        rounding[self._tied] = np.minimum(encoded.below, encoded.above) ** 2 / 3
+        process, moments = ProcessTrend.fit(inputs, self.input_scale.unmixer, encoded.whitened, rounding)
+        return replace(self, process=process), moments
+
+    def moments(self, inputs: np.ndarray) -> Moments | None:
+        """Return what the process, if there is one, predicts at scaled inputs."""
+        return self.process(inputs.clip(self.fence[0], self.fence[1])) if self.process else None
+
+    def _gains(self, moments: Moments | None) -> np.ndarray:
+        """Return the slope by which the process stretches each statistic, by (statistic, row)."""
+        if self.process is None or moments is None:
+            return np.ones((len(self.trend), 1))
+        return self.process.whitener.diagonal()[:, None] / moments.sd
 
     @cached_property
     def _tied(self) -> np.ndarray:
@@ -152,10 +188,15 @@ class LearnedDensity:
         log_jacobian = (log_slopes + np.log(gains))[~tied].sum(axis=0)
         return Encoded(self.whitener @ scaled, (gains * below)[tied], (gains * above)[tied], log_jacobian)
 
-    def _rows(self, inputs: np.ndarray, encoded: Encoded, dtype: type = float) -> Rows:
+    def _rows(
+        self, inputs: np.ndarray, encoded: Encoded, moments: Moments | None, dtype: type = float
+    ) -> Rows:
         inputs = inputs.clip(self.fence[0], self.fence[1])
         values = encoded.whitened - self.trend[:, :1] - self.trend[:, 1:] @ inputs.T
-        fields = inputs.T, values, encoded.below, encoded.above, np.ones((1, 1))
+        if self.process is not None and moments is not None:
+            values = self.process.whitener @ ((values - moments.mean) / moments.sd)
+        gains = self._gains(moments)[self._tied]
+        fields = inputs.T, values, gains * encoded.below, gains * encoded.above, np.ones((1, 1))
         return Rows(*(own[None].astype(dtype, copy=False) for own in fields))
 
     def by_member(self, thetas: np.ndarray, encoded: Encoded, *, quick: bool = False) -> np.ndarray:
@@ -172,7 +213,11 @@ class LearnedDensity:
                 if len(encoded.log_jacobian) > 1
                 else encoded
             )
-            pieces.append(Pass(self._network, weights, self._rows(inputs[rows], own, dtype)).log_density)
+            moments = self.moments(inputs[rows])
+            done = Pass(self._network, weights, self._rows(inputs[rows], own, moments, dtype))
+            pieces.append(
+                done.log_density + np.log(self._gains(moments)[~self._tied]).sum(axis=0, dtype=dtype)
+            )
         return np.hstack(pieces) + encoded.log_jacobian - np.square(self._overshoot(inputs)).sum(axis=1) / 2
 
     def _overshoot(self, inputs: np.ndarray) -> np.ndarray:
@@ -211,10 +256,11 @@ class LearnedDensity:
 
     def _draw_from(self, weights: Weights, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         drawn = np.tile([scale.inverse(np.zeros(1))[0] for scale in self.output_scales], (len(inputs), 1))
+        gains = self.whitener.diagonal()[:, None] * self._gains(moments := self.moments(inputs))
         for at, scale in enumerate(self.output_scales):
-            rows = self._rows(inputs, self.encoded(drawn))
+            rows = self._rows(inputs, self.encoded(drawn), moments)
             change = Pass(self._network, weights, rows).drawn(at, rng)[0] - rows.values[0, at]
-            drawn[:, at] = scale.inverse(scale(drawn[:, at])[0] + change / self.whitener[at, at])
+            drawn[:, at] = scale.inverse(scale(drawn[:, at])[0] + change / gains[at])
         return drawn
 
     def to_record(self) -> Record:
@@ -236,12 +282,14 @@ class LearnedDensity:
             {key: getattr(self, key) for key in plain}
             | scales
             | {"summaries": self.summaries and vars(self.summaries)}
+            | {"process": self.process and self.process.to_record()}
         )
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         parts: Record = {
             "summaries": record["summaries"] and Summaries(**record["summaries"]),
+            "process": record["process"] and ProcessTrend.from_record(record["process"]),
             "input_scale": InputScale(**record["input_scale"]),
             "output_scales": [OutputScale(**own) for own in record["output_scales"]],
         }
@@ -261,7 +309,8 @@ class LearnedCurve:
     def scores(self, thetas: np.ndarray) -> np.ndarray:
         """Return two rows that are low where the observation is unusual for the inputs."""
         density = self.density
-        rows = density._rows(density.input_scale(thetas), self.observed)
+        inputs = density.input_scale(thetas)
+        rows = density._rows(inputs, self.observed, density.moments(inputs))
         log_densities, nearness = _scores(Pass(density._network, density._exact_weights, rows))
         return np.array([log_mean(log_densities), nearness[0]])
 
@@ -278,6 +327,13 @@ class LearnedCurve:
         inputs, slopes = density.input_scale(theta), density.trend[:, 1:]
         overshoot, inputs = density._overshoot(inputs), inputs.clip(density.fence[0], density.fence[1])
         rows[0] -= slopes @ inputs
+        log_jacobian, by_log_sd = self.observed.log_jacobian[0], np.zeros(slopes.shape)
+        if (process := density.process) is not None:
+            mean, sd, by_mean, by_log_sd = process.at(inputs, with_grad=with_grad)
+            scores, gains = (rows[0] - mean) / sd, process.whitener.diagonal() / sd
+            rows[0], rows[1:] = process.whitener @ scores, gains * rows[1:]
+            slopes = process.whitener @ (by_mean / sd[:, None] + scores[:, None] * by_log_sd)
+            log_jacobian += np.log(gains[~density._tied]).sum()
         members = density._network.at_one_point(density.weights, inputs, rows, with_grad=with_grad)
         if len(members) > 2:
             second, first = members[:, 0].argsort()[-2:]
@@ -286,13 +342,13 @@ class LearnedCurve:
                 members[first, 0] += _LARGEST_LEAD
         if not math.isfinite(total := np.logaddexp.reduce(members[:, 0])):
             return -math.inf, np.zeros(len(theta))
-        value = total - math.log(len(members)) + self.observed.log_jacobian[0] - overshoot @ overshoot / 2
+        value = total - math.log(len(members)) + log_jacobian - overshoot @ overshoot / 2
         if not with_grad:
             return value, np.zeros(len(theta))
         grad = np.exp(members[:, 0] - total) @ members[:, 1:]
-        grad = np.where(
-            overshoot, -overshoot / _FENCE_WIDTH, grad[: len(theta)] - grad[len(theta) :] @ slopes
-        )
+        by_values, by_units = grad[len(theta) :].reshape(2, -1)
+        grad = grad[: len(theta)] - by_values @ slopes + by_units @ by_log_sd
+        grad = np.where(overshoot, -overshoot / _FENCE_WIDTH, grad)
         return value, density.input_scale.pull_back(theta, grad)
 
 
@@ -301,6 +357,22 @@ def _restrained(by_member: np.ndarray) -> np.ndarray:
     if len(by_member) <= 2:
         return by_member
     return np.minimum(by_member, np.sort(by_member, axis=0)[-2] + _LARGEST_LEAD)
+
+
+def _is_heaped(scale: OutputScale, values: np.ndarray) -> bool:
+    """A heap at one end, as of small counts, lies in an endless cell. Its chance does not follow from two moments."""
+    return scale.is_tied and bool(np.isin(values, scale.levels[[0, -1]]).mean() > _HEAPED_SHARE)
+
+
+def _if_clearly_better(network: Network, weights: Weights, tests: Rows, rng: np.random.Generator) -> Weights:
+    """Return the weights of a normal, unless held-out runs clearly prefer these. The chance of success is kept."""
+    normal = network.initial_weights(len(weights[0]), rng)
+    half = len(normal) // 2
+    normal[: half - 1], normal[half - 1][:, -1] = weights[: half - 1], weights[half - 1][:, -1]
+    gains = Pass(network, weights, tests).log_given_success - Pass(network, normal, tests).log_given_success
+    # One run far in the normal's tail would swell the standard error, and so speak for the normal.
+    gains = np.arcsinh(gains)
+    return weights if gains.mean() > _CLEAR_GAIN * gains.std() / math.sqrt(gains.size) else normal
 
 
 def _extent(rows: np.ndarray) -> np.ndarray:
@@ -330,6 +402,19 @@ def _modelled(
     if (few := few_among_noise(inputs, statistics, focus)) is not None:
         return few, None, statistics[:, few]
     return None, *Summaries.fit(inputs, statistics, focus, shape or statistics.shape[1:])
+
+
+def _no_fit(
+    inputs: np.ndarray, modelled: np.ndarray, focus: np.ndarray
+) -> tuple[list[OutputScale], np.ndarray, np.ndarray]:
+    """As :func:`_linear_fit`, but leave the trend to a process. Replicates show which scale suits the noise."""
+    _, points, counts = np.unique(inputs, axis=0, return_inverse=True, return_counts=True)
+    if len(counts) > 0.75 * len(inputs):
+        scales = _linear_fit(inputs, modelled, focus)[0]
+    else:
+        predictors = csr_array((counts[points] ** -0.5, (np.arange(len(inputs)), points)))
+        scales = [OutputScale.fit(values, focus, predictors) for values in modelled.T]
+    return scales, np.zeros((len(scales), 1 + inputs.shape[1])), np.eye(len(scales))
 
 
 def _linear_fit(

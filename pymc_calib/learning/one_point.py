@@ -142,10 +142,11 @@ def by_member(
 ) -> np.ndarray:
     """Return a row for each member: the log density, and its gradient by the inputs and by the whitened values.
 
+    Last comes the gradient by the logarithm of each value's unit, which acts on its Jacobian or its cell.
     ``rows`` are the values, and their cells' reach below and above: 0 for an output with no ties.
     """
     (largest_input, largest_log, _), n_inputs, count = limits, len(inputs), rows.shape[1]
-    result, damping = np.zeros((len(first[0]), 1 + n_inputs + count)), 1 / math.sqrt(count)
+    result, damping = np.zeros((len(first[0]), 1 + n_inputs + 2 * count)), 1 / math.sqrt(count)
     given, both = np.ones(n_inputs + 1), np.ones(n_inputs + count + 1)
     for at in range(n_inputs):
         given[at] = both[at] = inputs[at]
@@ -174,6 +175,7 @@ def by_member(
                 grad_mixtures[j::count],
             )
             result[member, 0] += log_output
+            result[member, 1 + n_inputs + count + j] = grad_made[count + j]
         if can_fail:
             surprise, grad_made[-1] = _softplus(-made[-1])
             result[member, 0] -= surprise

@@ -55,6 +55,12 @@ class InputScale:
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
         return squashed((_logged(thetas, self.floors)[0] - self.centre) @ self.whitener)
 
+    @property
+    def unmixer(self) -> np.ndarray:
+        """The matrix that takes scaled inputs back to one column for each input, each in its own unit."""
+        sizes = np.linalg.norm(self.whitener, axis=1, keepdims=True)
+        return np.linalg.pinv(self.whitener / np.where(sizes > 0, sizes, 1.0))
+
     def pull_back(self, thetas: np.ndarray, grad: np.ndarray) -> np.ndarray:
         """Turn a gradient by the scaled inputs into one by ``thetas``."""
         warped, slopes = _logged(thetas, self.floors)

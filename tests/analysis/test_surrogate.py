@@ -4,6 +4,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_calib as pmc
+from tests.analysis import sparse_designs
 from tests.steps.abc.problems import Smooth
 
 BOUNDS = {"a": (-3, 3), "b": (-3, 3)}
@@ -146,6 +147,26 @@ def test_a_design_that_is_too_coarse_for_the_simulator_is_refused_or_right():
     learnt = special.softmax(curve_of(model, grid))
     true = special.softmax(-(((np.sin(90 * grid**2) - 0.5) / 0.05) ** 2) / 2)
     assert true[learnt < np.quantile(learnt, 0.5) / 10].sum() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["three curves, noise 0.02", "exponential noise"])
+def test_a_sparse_design_gives_the_posterior(name):
+    errors, ratios = sparse_designs.errors(sparse_designs.PROBLEMS[name], seed=0)
+    assert errors.max() < 0.35
+    np.testing.assert_allclose(ratios, 1, atol=0.2)
+
+
+def test_between_few_points_the_uncertainty_covers_the_truth_and_widens_the_likelihood():
+    rng = np.random.default_rng(0)
+    surrogate = sparse_designs.fitted(sparse_designs.noisy_curves(0.002, 12, 10), rng)
+    at = rng.uniform([0, 1], [2, 3], (50, 2))
+    predicted, true = surrogate.predict(at), sparse_designs.curves(at)
+    assert (np.abs(predicted["mean"] - true) < 3 * predicted["sd"]).mean() > 0.9
+    np.testing.assert_allclose(np.median(predicted["noise_sd"]), 0.002, rtol=0.25)
+    assert predicted["sd"].median() > 0.002
+    at_truth = [surrogate._density.log_density(theta[None], y)[0] for theta, y in zip(at, true, strict=True)]
+    assert np.median(at_truth) > 0  # With the noise alone, errors of this size would give far less.
 
 
 def test_bad_input(runs, surrogate):

@@ -1,4 +1,7 @@
-"""Smooth(D) with no hand tuning: python -m tests.benchmarks.abc_efficiency [samplers] [overhead] [smc] [surrogate]"""
+"""Smooth(D) with no hand tuning: python -m tests.benchmarks.abc_efficiency [samplers] [overhead] [smc] [surrogate]
+
+The part `sparse` tries a surrogate on designs of few points.
+"""
 
 import sys
 import time
@@ -8,6 +11,7 @@ import numpy as np
 import pymc as pm
 
 import pymc_calib as pmc
+from tests.analysis import sparse_designs
 from tests.benchmarks.abc_runs import errors, header, measure, row
 from tests.benchmarks.measuring import in_new_process
 from tests.steps.abc.problems import Smooth
@@ -101,7 +105,16 @@ def surrogate():
         row(seed, *run.errors(*problem.moments()), run.seconds)
 
 
+def sparse():
+    header(
+        "Surrogate of", "Points", "Runs at each", "Mean error: median", "Largest", "Least sd ratio", "Largest"
+    )
+    for name, problem in sparse_designs.PROBLEMS.items():
+        off, ratios = np.hstack([sparse_designs.errors(problem, seed) for seed in range(4)])
+        row(name, *problem[1:3], np.median(off.max(axis=1)), off.max(), ratios.min(), ratios.max())
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (samplers, overhead, smc, surrogate)}
+    parts = {part.__name__: part for part in (samplers, overhead, smc, surrogate, sparse)}
     for name in sys.argv[1:] or parts:
         parts[name]()

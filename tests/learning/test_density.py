@@ -69,6 +69,17 @@ def test_one_point_equals_a_batch_and_has_its_gradient(density):
         assert grads[:, 0] == pytest.approx((ahead - back) / 2e-6, rel=1e-4, abs=1e-5)
 
 
+def test_a_process_trend_keeps_the_normalisation_the_gradient_and_the_record():
+    rng, thetas = np.random.default_rng(0), np.linspace(-2, 2, 30).repeat(60)[:, None]
+    with one_blas_thread():
+        density = LearnedDensity.fit(thetas, simulate(thetas, rng), rng, rough=True, by_point=True)
+    assert density.process is not None
+    true, learnt = np.exp(true_log_likelihood(GRID[:, 0])), np.exp(density.log_density(GRID, OBSERVED))
+    assert np.abs(learnt - true).sum() / true.sum() < 0.15
+    test_one_point_equals_a_batch_and_has_its_gradient(density)
+    test_a_record_restores_it_exactly(density)
+
+
 def test_one_member_alone_adds_no_tail(density):
     weights = [layer[[0, 0, 0, 0]] for layer in density.weights]
     sound, far, observed = (
