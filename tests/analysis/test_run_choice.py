@@ -36,7 +36,9 @@ def test_gains_equal_brute_force(lopsided):
     forward = read_fit(pmc.Emulator.fit(lopsided, kernel="squared_exponential")).forward
     component, hyper = forward.gps.components[0], forward.hyper[0]
     planned, targets, candidates = np.split(np.random.default_rng(0).random((30, 2)), [2, 22])
-    variance = _Variance(next(forward.with_runs(planned).covariances(np.vstack([targets, candidates]))), 20)
+    variance = _Variance(
+        next(forward.with_runs(planned).covariances(np.vstack([targets, candidates]))), 20, 0
+    )
     variance.add(3)
     made, diagonal = np.vstack([component.points, planned, candidates[3]]), component.diagonal(hyper)[0]
     before = dense_variance(hyper, made, targets, diagonal).sum()
