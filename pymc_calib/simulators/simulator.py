@@ -160,7 +160,7 @@ class Simulator:
         if self.stochastic:
             raise TypeError(
                 "A stochastic simulator has no single output to put in a model. "
-                "Pass it to SyntheticLikelihood or KernelLikelihood."
+                "Pass it to LearnedLikelihood, SyntheticLikelihood or KernelLikelihood."
             )
         return SimulatorOp(self)(pt.atleast_1d(pt.as_tensor_variable(theta)))
 

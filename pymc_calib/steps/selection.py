@@ -16,6 +16,8 @@ from pymc_calib.steps.one_at_a_time import OneAtATimeMetropolis
 
 type Step = BlockedStep | CompoundStep
 
+_MOST_WITH_JACOBIAN = 20
+
 
 def default_steps(
     model: pm.Model, *, given: Step | Sequence[Step] | None = None, saved: Sequence[str] = ()
@@ -60,8 +62,13 @@ def _our_steps(model: pm.Model, variables: list[Variable], saved: Sequence[str])
     simulators = simulators_behind([model.logp()])
     if learned_terms(model) and not simulators:
         return [LearnedStep(variables, model=model)]
-    # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs.
-    if any(simulator.jacobian is None for simulator in simulators):
+    # Finite differences would cost NUTS several calls a gradient, and are wrong for rounded outputs. Even with
+    # Jacobians it seeks no modes, so it is left only the models that are too large for a mixture.
+    lacks_jacobian = any(simulator.jacobian is None for simulator in simulators)
+    began_otherwise = bool(saved) and not saved[-1].startswith("BlackBoxStep(")
+    if lacks_jacobian or (
+        simulators and not began_otherwise and _size(model, variables) <= _MOST_WITH_JACOBIAN
+    ):
         from pymc_calib.steps.black_box.step import BlackBoxStep
 
         began_singly = bool(saved) and saved[-1].startswith(f"{OneAtATimeMetropolis.stored_name}(")
@@ -69,6 +76,11 @@ def _our_steps(model: pm.Model, variables: list[Variable], saved: Sequence[str])
             return [step]
         return [OneAtATimeMetropolis(variables, model=model)]
     return []
+
+
+def _size(model: pm.Model, variables: list[Variable]) -> int:
+    point = model.initial_point(random_seed=0)
+    return sum(point[own.name].size for own in variables)
 
 
 def _pymc_steps(model: pm.Model, given: list[BlockedStep]) -> list[BlockedStep]:

@@ -178,6 +178,16 @@ def test_failures_that_a_potential_rules_out_are_not_even_reported(is_allowed, r
 
 
 @pytest.mark.slow
+def test_a_likelihood_in_a_potential_does_not_hide_failures_from_sample_or_check():
+    simulator = pmc.Simulator(lambda theta: np.where(theta > 1.3, np.nan, 500 * theta), shape=1)
+    with pm.Model() as model:
+        pm.Potential("y", pm.logp(pm.Poisson.dist(simulator(pm.Uniform("a", 0, 2))), 750).sum())
+    with pytest.raises(ValueError, match="presses against") as caught:
+        run(model, tune=None, draws=100)
+    assert "cut_off" in {own.kind for own in pmc.check(caught.value.idata).findings}
+
+
+@pytest.mark.slow
 def test_a_simulator_that_never_works_is_named(fragile):
     with pytest.raises(ValueError, match=r"cannot start.*'y' is nan"):
         fragile.sample(lambda theta: True)

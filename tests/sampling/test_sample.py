@@ -192,7 +192,9 @@ def test_failed_calls_are_reported_under_nuts_too():
     with pm.Model() as model:
         pm.Normal("y", simulator(pm.Normal("theta", shape=1)), 1.0, observed=[0.5])
     with pytest.warns(UserWarning) as caught:
-        pmc.sample(model, draws=50, tune=50, chains=1, random_seed=1, progressbar=False)
+        pmc.sample(
+            model, step=pm.NUTS(model=model), draws=50, tune=50, chains=1, random_seed=1, progressbar=False
+        )
     assert any(
         f"{simulator.failed_calls} calls of a simulator failed" in str(each.message) for each in caught
     )

@@ -51,13 +51,17 @@ def test_given_steps_are_kept_and_the_other_variables_are_covered():
 
 
 @pytest.mark.slow
-def test_a_jacobian_gets_the_nuts_that_does_not_hide_exceptions():
+def test_a_jacobian_gets_the_nuts_that_does_not_hide_exceptions_in_a_large_model():
     def fragile(theta):
         if theta[0] > 1.2:
             raise OverflowError("too steep")
         return theta
 
     model = simulator_model(fragile, jacobian=lambda theta: np.eye(1))
-    assert chosen(model) == {pm.NUTS: {"theta", "offset"}}
+    assert chosen(model) == {pmc.BlackBoxStep: {"theta", "offset"}}
+    assert [type(own) for own in default_steps(model, saved=["NUTS(theta, offset)"])] == [pm.NUTS]
+    with model:
+        pm.Normal("others", shape=20)
+    assert chosen(model) == {pm.NUTS: {"theta", "offset", "others"}}
     with pytest.raises(pmc.SimulatorError, match="too steep"):
         pmc.sample(model, chains=1, random_seed=0, progressbar=False)

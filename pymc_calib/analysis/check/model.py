@@ -6,6 +6,8 @@ import xarray as xr
 from pymc_calib.analysis.check.report import CalibrationCheck, Finding
 from pymc_calib.analysis.kinds import entries_of, parameter_names, posterior_of
 from pymc_calib.sampling.convergence import convergence_findings, diagnose
+from pymc_calib.steps.black_box.edges import objection
+from pymc_calib.steps.black_box.search import SEARCH_CUT_SHORT
 
 _MOST_ENTRIES = 100  # A variable beyond so many is more likely a recorded output than a parameter.
 _FEWEST_DRAWS = 4  # R-hat needs two in each half of a chain.
@@ -30,4 +32,10 @@ def check_model(idata: xr.DataTree) -> CalibrationCheck:
 def check_convergence(idata: xr.DataTree) -> list[Finding]:
     whole = idata.copy()
     whole["posterior"] = xr.DataTree(posterior_of(idata))
-    return [Finding("convergence", message) for message in convergence_findings(whole)]
+    findings = [Finding("convergence", message) for message in convergence_findings(whole)]
+    stats = idata["sample_stats"].to_dataset() if "sample_stats" in idata.children else xr.Dataset()
+    if "cut_off" in stats and stats["cut_off"].ndim == 2 and (message := objection(stats)):
+        findings.append(Finding("cut_off", message))
+    if "search_cut_short" in stats and stats["search_cut_short"].any():
+        findings.append(Finding("convergence", SEARCH_CUT_SHORT))
+    return findings

@@ -26,8 +26,8 @@ class Finding:
     kind : str
         "convergence", "out_of_reach", "misfit", "outlier", "at_bound", "held_out", "discrepancy",
         "overstated_errors", "uninformed", "trade_off", "emulator_variance", "coarse_grid", "failed_runs",
-        "set_aside", "runs_region" or "earlier_result"; for a stochastic simulator also "untrusted", "distortion",
-        "modes", "singular", "tolerance", "noisy_likelihood" or "fallback".
+        "set_aside", "runs_region", "earlier_result" or "cut_off"; for a stochastic simulator also "untrusted",
+        "distortion", "modes", "singular", "tolerance", "noisy_likelihood" or "fallback".
     message : str
         What was found, and what to try.
     subjects : tuple

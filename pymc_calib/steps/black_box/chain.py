@@ -103,7 +103,8 @@ class Chain:
         if math.log((jump.others + jump.weight) / (jump.others + weight)) < -jump.first_slack:
             return site
         ahead, runs = None, self.batch
-        if runs is not None:
+        # What was ruled out has no outputs, and may be allowed now that other variables have moved.
+        if runs is not None and (block.is_whole or runs.logp[place] != -math.inf):
             ahead = Site(jump.row, runs.inputs[place], runs.outputs[place], float(runs.logp[place]))
         offered = (
             ahead if ahead and block.is_whole else target.site_at(block.placed(jump.row, site), ahead or site)

@@ -34,6 +34,10 @@ _FLAT, _CLIFF = (
 )  # An sd in the prior's; and a fall in log density over it, where a normal's is a half.
 _MOST_MODES = 32
 _MOST_TEMPERED_POINTS = 40_000
+SEARCH_CUT_SHORT = (
+    "`max_calls` cut the search for modes short, so the posterior may have others, whatever R-hat says. "
+    "Raise `max_calls` to complete it."
+)
 ITERATIONS_PER_CLIMB = 12  # Typical.
 
 

@@ -19,7 +19,7 @@ from pymc_calib.steps.black_box.block import MOST_COORDINATES, MOST_INTEGERS, Bl
 from pymc_calib.steps.black_box.chain import Chain
 from pymc_calib.steps.black_box.edges import Edge, objection, worst_edge
 from pymc_calib.steps.black_box.learning import Learning, refitted, runs_per_round
-from pymc_calib.steps.black_box.search import ITERATIONS_PER_CLIMB, Search
+from pymc_calib.steps.black_box.search import ITERATIONS_PER_CLIMB, SEARCH_CUT_SHORT, Search
 from pymc_calib.steps.black_box.target import BlackBoxTarget, Site
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.one_at_a_time import Widths, failure_report
@@ -155,11 +155,7 @@ class BlackBoxStep(ChainStep[Memory]):
     def review(self, sample_stats: "xr.Dataset") -> list[str]:
         """Return the warnings that a finished run deserves."""
         failures = int(sample_stats["total_failures"].max("draw").sum())
-        cut = (
-            "`max_calls` cut the search for modes short, so the posterior may have others, whatever R-hat says. "
-            "Raise `max_calls` to complete it."
-        )
-        return [failure_report(failures, "the run")] * bool(failures) + [cut] * bool(
+        return [failure_report(failures, "the run")] * bool(failures) + [SEARCH_CUT_SHORT] * bool(
             sample_stats["search_cut_short"].any()
         )
 

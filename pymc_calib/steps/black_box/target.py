@@ -4,7 +4,7 @@ Throughout, a log density is NaN where a simulator has failed, and minus infinit
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import apply_ancestors
+from pytensor.graph.traversal import apply_ancestors, explicit_graph_inputs
+from pytensor.scalar import Switch
 
 from pymc_calib.simulators.op import SimulatorOp
 from pymc_calib.simulators.simulator import Simulator, simulators_behind
@@ -186,7 +187,12 @@ class BlackBoxTarget(Target):
 
 
 def _is_ruled_out(model: pm.Model, terms: dict[Variable, Variable]) -> Variable:
-    potentials: Sequence = [
-        pt.eq(term, -np.inf) for owner, term in terms.items() if owner in model.potentials
-    ]
-    return pt.any(potentials or [False])
+    rules = [term for owner, term in terms.items() if owner in model.potentials and _is_rule(owner)]
+    return pt.any([pt.eq(term, -np.inf) for term in rules] or [False])
+
+
+def _is_rule(potential: Variable) -> bool:
+    """Whether it only switches between constants. Any other may be a likelihood, which a failure also makes zero."""
+    if not isinstance(getattr(potential.owner.op, "scalar_op", None), Switch):
+        return False
+    return not list(explicit_graph_inputs(potential.owner.inputs[1:]))
