@@ -7,6 +7,7 @@ posterior would be with no failures, and the share of its draws that fail is the
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -69,7 +70,7 @@ def _edge(target: BlackBoxTarget, block: Block, mode: Mixture, rng: np.random.Ge
     return Edge(float(has_failed.mean()), runs.inputs[nearest])
 
 
-def objection(statistics: Mapping[str, ArrayLike]) -> str | None:
+def objection(statistics: Mapping[Any, ArrayLike]) -> str | None:
     """Return why the draws cannot stand as the posterior, from the statistics of one draw or of all."""
     shares = np.atleast_2d(np.asarray(statistics["cut_off"]))
     last = shares[:, -1]
