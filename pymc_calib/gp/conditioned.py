@@ -18,6 +18,7 @@ from scipy.linalg.lapack import dpotrf, dpotri, dpstrf, dtrtri
 
 from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns, whitened_products
 from pymc_calib.gp.kernel import Kernel
+from pymc_calib.gp.loops import moments_at
 from pymc_calib.gp.small_matrices import condition_each
 
 # A row of hyperparameters is beta for each input, then 1/λ_w, 1/λ_s and 1/λ_η.
@@ -56,6 +57,10 @@ class Component:
     @cached_property
     def warped(self) -> np.ndarray:
         return self.kernel.warp(self.points)
+
+    @cached_property
+    def warped_columns(self) -> np.ndarray:
+        return np.ascontiguousarray(self.warped.T)
 
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, points=self.points[rows], weights=self.weights[rows], noise=self.noise[rows])
@@ -147,6 +152,14 @@ class ConditionedGP:
 
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray:
         """Return a row for the mean and one for the variance: the value, then its gradient; 0 if not asked for."""
+        if variance and gradients and (family := self._kernel.unwarped.plain_family) is not None:
+            (warped,), (slopes,) = self._kernel.with_slopes(point[None])
+            beta, columns = self._shape[0][self._kernel.input_of_feature], self.component.warped_columns
+            out = moments_at(
+                family, beta, self._shape[1], warped, slopes, columns, self._factor.T, self.coefficients
+            )
+            out[1, 0] += nugget_of(self.hyper)
+            return out
         points, out = point[None], np.zeros((2, len(point) + 1))
         if variance:
             out[:, 0] = np.ravel(self.marginal(points))

@@ -68,6 +68,16 @@ class Kernel:
         """Return the points between which distances are measured."""
         return points
 
+    def with_slopes(self, points: np.ndarray) -> np.ndarray:
+        """Return :meth:`warp`, and then its slope in each feature."""
+        return np.array([points, np.ones(points.shape)])
+
+    @property
+    def plain_family(self) -> int | None:
+        """The code of the compiled loops, if they give the whole kernel and it has no linear mean."""
+        family, linear = self._form
+        return None if linear or family == loops.SQUARED_DISTANCE else family
+
     @property
     def unwarped(self) -> "Kernel":
         """The kernel of the points that :meth:`warp` returns."""

@@ -224,6 +224,49 @@ def pull_back_covariance(
     return grad_variance
 
 
+@compiled_sums
+def moments_at(
+    family: int,
+    beta: np.ndarray,
+    variance: float,
+    point: np.ndarray,
+    stretches: np.ndarray,
+    columns: np.ndarray,
+    upper: np.ndarray,
+    coefficients: np.ndarray,
+) -> np.ndarray:
+    """Return a row for a process's mean at a point, and one for its variance: the value, then its gradient.
+
+    ``upper`` is the runs' Cholesky factor, and ``stretches`` multiply the gradients.
+    """
+    size, out = len(coefficients), np.zeros((2, 1 + len(point)))
+    solved, slopes, mean, explained = np.empty(size), np.empty(size), 0.0, 0.0
+    _distances(point, columns, np.intp(0), beta, solved)
+    _differentiate(family, solved, slopes)
+    for run in range(size):
+        solved[run] *= variance
+        mean += solved[run] * coefficients[run]
+    for run in range(size):
+        own = solved[run] = solved[run] / upper[run, run]
+        rest, entries, explained = solved[run + 1 :], upper[run][run + 1 :], explained + own * own
+        for at in range(len(rest)):
+            rest[at] -= own * entries[at]
+    for run in range(size - 1, -1, -1):
+        rest, entries, own = solved[run + 1 :], upper[run][run + 1 :], solved[run]
+        for at in range(len(rest)):
+            own -= rest[at] * entries[at]
+        solved[run] = own / upper[run, run]
+    out[0, 0], out[1, 0] = mean, max(variance - explained, 0.0)
+    for feature in range(len(point)):
+        column, first, second = columns[feature], 0.0, 0.0
+        for run in range(size):
+            lever = slopes[run] * (point[feature] - column[run])
+            first, second = first + lever * coefficients[run], second + lever * solved[run]
+        scale = 2 * variance * beta[feature] * stretches[feature]
+        out[0, 1 + feature], out[1, 1 + feature] = scale * first, -2 * scale * second
+    return out
+
+
 @compiled
 def covariances_within(
     family: int, linear: float, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray

@@ -55,7 +55,7 @@ class WarpedKernel(Kernel):
     def unwarped(self) -> Kernel:
         return self._kernel
 
-    def _with_slopes(self, points: np.ndarray) -> np.ndarray:
+    def with_slopes(self, points: np.ndarray) -> np.ndarray:
         return warped(points.reshape(-1, points.shape[-1]), self._rates, 1).reshape(2, *points.shape)
 
     def _columns(self, columns: np.ndarray) -> np.ndarray:
@@ -82,13 +82,13 @@ class WarpedKernel(Kernel):
         weights: np.ndarray,
         upper: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        (moved, slopes), runs = self._with_slopes(points), self._columns(columns)
+        (moved, slopes), runs = self.with_slopes(points), self._columns(columns)
         gradient, grad_points = self._kernel.pull_back_between(beta, variance, moved, runs, weights, upper)
         return gradient, grad_points * slopes
 
     def pull_back_within(
         self, beta: np.ndarray, variance: float, points: np.ndarray, weights: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        moved, slopes = self._with_slopes(points)
+        moved, slopes = self.with_slopes(points)
         gradient, grad_points = self._kernel.pull_back_within(beta, variance, moved, weights)
         return gradient, grad_points * slopes

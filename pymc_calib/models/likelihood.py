@@ -207,7 +207,13 @@ def _observed_term(
     observed: ObservationModel, forward: ForwardModel, inputs: Inputs, grad: Inputs, *, with_hyper: bool
 ) -> float:
     """Return log p(observations | runs), and write its gradient into ``grad``."""
-    gaussians, bias = forward.moments(inputs.points[None]), observed.bias_covariance(inputs.discrepancy[None])
+    is_one_point = len(inputs.points) == 1 and not with_hyper
+    quick = forward.at_point(inputs.points[0], variance=True, gradients=True) if is_one_point else None
+    if quick is None:
+        gaussians = forward.moments(inputs.points[None])
+    else:
+        gaussians = [Gaussian(quick[:, 0, :1, None].copy(), quick[:, 1, :1, None, None].copy())]
+    bias = observed.bias_covariance(inputs.discrepancy[None])
     noise, projection, count = inputs.noise_precision, observed.projection, forward.n_latents
     reduced = projection.reduce(noise[None])
     posteriors = [
@@ -231,6 +237,11 @@ def _observed_term(
             grad.discrepancy[:] += observed.bias_kernel.pull_back_within(
                 shape[:-1], shape[-1], observed.controls[None], weights[None]
             )[0]
+    if quick is not None:
+        grad.points[:] = (
+            gradients[0].mean.T @ quick[:, 0, 1:] + gradients[0].covariance[:, 0].T @ quick[:, 1, 1:]
+        )
+        return total
     grad.points[:], grad_hyper = forward.adjoint(inputs.points, gradients, hyper=with_hyper)
     if with_hyper:
         grad.hyper[:] = grad_hyper
