@@ -11,12 +11,14 @@ from pymc_calib.steps.leapfrog import DIVERGENCE, kinetic_energy, leapfrog
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.moves.base import Move, accepts, chance
 from pymc_calib.steps.moves.joint import JointMove, joint_coordinates
+from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, pulled_back, to_scores
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
 from pymc_calib.steps.warm_up import Phase, extended
 
 _TARGET_ACCEPTANCE = 0.8  # As in PyMC's NUTS.
 _MOST_LEAPS = 48  # Bounds an iteration's cost while the whitening is still poor.
+_MOST_REACH = 4.0
 _FIRST_STEP_HALVINGS = 40  # For a posterior up to 1e12 times narrower than its prior.
 _EARLY_REFITS = (6, 12, 20)  # Gradients show the scales long before the first window ends.
 
@@ -25,7 +27,9 @@ _EARLY_REFITS = (6, 12, 20)  # Gradients show the scales long before the first w
 class GradientMove(Move):
     """Trajectories of a random length, in coordinates whitened by ``root``.
 
-    Each row of ``history`` is a position, and then the gradient there. ``step`` is None until it is found.
+    Each row of ``history`` is a position, and then the gradient there. ``step`` is None until it is found. The
+    coordinates at ``bounded`` are on the scale of ``scale.py``. ``reach`` lengthens the trajectories: it is the
+    largest whitened variance, which exceeds 1 along a curved ridge.
     """
 
     name = "gradient"
@@ -33,11 +37,16 @@ class GradientMove(Move):
     root: np.ndarray = stored("root")
     history: np.ndarray = stored("history")
     step: float | None = stored("step", default=None)
+    bounded: np.ndarray = stored("bounded", default_factory=lambda: np.empty(0, dtype=int))
+    reach: float = stored("reach", default=1.0)
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
-        is_needed = len(np.setdiff1d(survey.smooth, joint_coordinates(survey)))
-        return state, cls._of(survey.smooth, survey.scales[survey.smooth]) if is_needed else []
+        if not len(np.setdiff1d(own := survey.smooth, joint_coordinates(survey))):
+            return state, []
+        is_bounded = state.target.is_bounded[own]
+        scales = ends_as_scores(survey.centres[own], survey.scales[own], np.flatnonzero(is_bounded))[1]
+        return state, cls._of(own, scales, is_bounded)
 
     @classmethod
     def recruit(cls, state: State, others: Sequence[Move]) -> list[Self]:
@@ -45,19 +54,21 @@ class GradientMove(Move):
             if isinstance(joint, JointMove) and joint.is_struggling:
                 smooth = ~state.target.integer[joint.coordinates]
                 scales = np.sqrt(joint.fitted.local_covariance().diagonal())
-                return cls._of(joint.coordinates[smooth], scales[smooth])
+                is_bounded = np.isin(range(len(scales)), joint.bounded)
+                return cls._of(joint.coordinates[smooth], scales[smooth], is_bounded[smooth])
         return []
 
     @classmethod
-    def _of(cls, coordinates: np.ndarray, scales: np.ndarray) -> list[Self]:
-        return [cls(coordinates, np.diag(scales), np.empty((0, 2 * len(scales))))] if len(scales) else []
+    def _of(cls, coordinates: np.ndarray, scales: np.ndarray, is_bounded: np.ndarray) -> list[Self]:
+        history, bounded = np.empty((0, 2 * len(scales))), np.flatnonzero(is_bounded)
+        return [cls(coordinates, np.diag(scales), history, bounded=bounded)] if len(scales) else []
 
     def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
         if self.step is None:
             self.step = self._first_step(state, rng)
         step = self.step * rng.uniform(0.5, 1.2)
         # On a standard normal, a time near π/2 gives an independent draw.
-        n_leaps = min(math.ceil(rng.uniform(1.0, 2.6) / step), _MOST_LEAPS)
+        n_leaps = min(math.ceil(rng.uniform(1.0, 2.6) * self.reach / step), _MOST_LEAPS)
         end, log_ratio = self._trajectory(state, step, n_leaps, rng)
         if accepts(log_ratio, rng):
             state = end
@@ -65,7 +76,7 @@ class GradientMove(Move):
             self.step = min(
                 self.step * math.exp(1.5 * phase.rate * (chance(log_ratio) - _TARGET_ACCEPTANCE)), 1.5
             )
-            row = state.position[self.coordinates]
+            row = to_scores(state.position[self.coordinates], self.bounded)
             self.history = extended(self.history, np.append(row, self._logp_and_grad(state, row, step)[1]))
             if len(self.history) in _EARLY_REFITS:
                 self.refit(state, rng)
@@ -78,9 +89,10 @@ class GradientMove(Move):
         )
 
     def _logp_and_grad(self, state: State, row: np.ndarray, step: float) -> tuple[float, np.ndarray]:
-        return state.logp_and_grad(
-            self.coordinates, row, 1e-4 * step * np.sqrt(np.vecdot(self.root, self.root))
-        )
+        values, log_jacobian = from_scores(row, self.bounded)
+        steps = 1e-4 * step * np.sqrt(np.vecdot(self.root, self.root))
+        logp, grad = state.logp_and_grad(self.coordinates, values, steps)
+        return logp + float(log_jacobian), pulled_back(row, self.bounded, grad)
 
     def _trajectory(
         self, state: State, step: float, n_leaps: int, rng: np.random.Generator
@@ -89,12 +101,13 @@ class GradientMove(Move):
             logp, grad = self._logp_and_grad(state, row, step)
             return logp, grad @ self.root
 
-        start, momentum = state.position[self.coordinates], rng.standard_normal(len(self.coordinates))
+        start = to_scores(state.position[self.coordinates], self.bounded)
+        momentum, before = rng.standard_normal(len(start)), state.logp + from_scores(start, self.bounded)[1]
         path = leapfrog(
             field,
             start,
             momentum,
-            (state.logp, field(start)[1]),
+            (before, field(start)[1]),
             kick=step,
             drift=lambda momentum: step * (self.root @ momentum),
             n_steps=n_leaps,
@@ -102,8 +115,11 @@ class GradientMove(Move):
         )
         if path.position is None:
             return state, -math.inf
-        end = state.moved(self.coordinates, path.position)
-        return end, float(kinetic_energy(momentum) - state.logp + end.logp - kinetic_energy(path.momentum))
+        values, log_jacobian = from_scores(path.position, self.bounded)
+        end = state.moved(self.coordinates, values)
+        return end, float(
+            kinetic_energy(momentum) - before + end.logp + log_jacobian - kinetic_energy(path.momentum)
+        )
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """Whiten so that positions and gradients vary alike, which is exact for a normal however little it moved.
@@ -120,6 +136,9 @@ class GradientMove(Move):
         of_values, of_grads = (np.cov(own, rowvar=False) + ridge for own in (values / scales, grads * scales))
         middle = _power(_power(of_grads, 0.5) @ of_values @ _power(of_grads, 0.5), 0.25)
         self.root = np.ascontiguousarray(scales[:, None] * _power(of_grads, -0.5) @ middle)
+        # So few draws of a standard normal would also seem this much wider in some direction.
+        by_chance = 1 + math.sqrt(len(scales) / len(values))
+        self.reach = float(np.clip((np.linalg.norm(middle, 2) / by_chance) ** 2, 1.0, _MOST_REACH))
         self.step = None
 
 

@@ -11,7 +11,7 @@ from pymc_calib.steps.likelihood import Role
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.mixture import Mixture, fit_mixture
 from pymc_calib.steps.moves.base import Move
-from pymc_calib.steps.moves.scale import from_scores, to_scores
+from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, to_scores
 from pymc_calib.steps.population import fallback_variances, mutate, search
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
@@ -88,8 +88,8 @@ class JointMove(Move):
         if not (size := len(own)):
             return state, []
         bounded = np.flatnonzero(state.target.is_bounded[own])
-        ends = to_scores(survey.centres[own] + np.outer([-1.5, 1.5], survey.scales[own]), bounded)
-        reference = Mixture.single(ends.mean(axis=0), np.diag((np.ptp(ends, axis=0) / 3) ** 2))
+        centres, scales = ends_as_scores(survey.centres[own], survey.scales[own], bounded)
+        reference = Mixture.single(centres, np.diag(scales**2))
         count = int(np.clip(_POPULATION_BUDGET / seconds, 20 + 10 * size, min(300 + 60 * size, 1200)))
         n_scouts, log_densities = (
             1 + int(_SCOUT_BUDGET / seconds),

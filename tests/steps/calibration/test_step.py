@@ -10,7 +10,7 @@ from scipy import special, stats
 import pymc_calib as pmc
 from pymc_calib.gp.components import ComponentGPs
 from pymc_calib.steps.mixture import Mixture, fit_mixture
-from pymc_calib.steps.moves.scale import from_scores, to_scores
+from pymc_calib.steps.moves.scale import from_scores, pulled_back, to_scores
 from pymc_calib.steps.population import search
 from pymc_calib.steps.survey import survey
 from pymc_calib.steps.target import State, Target
@@ -122,6 +122,9 @@ def test_scores_invert_and_have_their_jacobian():
     np.testing.assert_allclose(back, rows)
     slopes = (from_scores(scores + 1e-6, bounded)[0] - from_scores(scores - 1e-6, bounded)[0]) / 2e-6
     np.testing.assert_allclose(log_jacobians, np.log(slopes).sum(axis=1), atol=1e-7)
+    ahead, back = (from_scores(scores[0] + own * np.eye(3), bounded) for own in (1e-6, -1e-6))
+    change = (ahead[0] - back[0]) @ rows[1] + ahead[1] - back[1]
+    np.testing.assert_allclose(pulled_back(scores[0], bounded, rows[1]), change / 2e-6, rtol=1e-6)
     np.testing.assert_allclose(scores[:, 0], stats.norm.ppf(special.expit(rows[:, 0])), rtol=0.01)
 
 
