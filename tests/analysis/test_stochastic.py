@@ -81,7 +81,7 @@ def test_a_sound_fit_passes_its_check(result):
 
 
 def test_the_plots_show_the_data(result):
-    reopened = result[1]
+    reopened, before = result[1], plt.get_fignums()
     axes = pmc.plots.prediction(reopened, figure=Figure())
     assert [ax.get_title() for ax in axes.flat[:2]] == LABELS
     assert [ax.lines[0].get_xdata()[0] for ax in axes.flat[:2]] == DATA.tolist()
@@ -89,7 +89,7 @@ def test_the_plots_show_the_data(result):
     assert pmc.plots.prediction(reopened, series="far", figure=Figure()).shape == (1, 2)
     assert pmc.plots.corner(reopened, figure=Figure()).shape == (1, 1)
     assert pmc.plots.variance_split(pmc.check(reopened), figure=Figure()).shape == (1, 2)
-    assert not plt.get_fignums()
+    assert plt.get_fignums() == before
 
 
 def test_a_misfit_is_named_among_several_likelihoods_from_pm_sample(tmp_path):
