@@ -21,6 +21,7 @@ from pymc_calib.data.observations import Observations
 from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
+from pymc_calib.forward.model import ForwardModel
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
@@ -31,6 +32,7 @@ from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_recor
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
 from pymc_calib.models.merging import merging_for
+from pymc_calib.models.negligible import has_negligible_variance
 from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.parameters import add_parameters
@@ -276,15 +278,23 @@ def calibration_model(
     return model if name is None else model.parent
 
 
+def _is_chosen(forward: ForwardModel) -> bool:
+    """Whether it is the default emulator, which is fixed. Any other is computed exactly."""
+    return forward.options.get("kernel") == "auto" and not forward.options["asked"]["is_single"]
+
+
 def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
     """Whether experiments differ only in their controls, and only through an emulator that is fixed."""
     values = dict(parameters.items()).values() if hasattr(parameters, "items") else ()
     are_shared = not any(
         isinstance(own, list | tuple | range | Mapping) or getattr(own, "ndim", 0) for own in values
     )
-    options = observed.forward.options
-    is_chosen = options.get("kernel") == "auto" and not options["asked"]["is_single"]
-    return are_shared and is_chosen and observed.discrepancy is None and not observed.form.process
+    return (
+        are_shared
+        and _is_chosen(observed.forward)
+        and observed.discrepancy is None
+        and not observed.form.process
+    )
 
 
 def _named(**options: Any) -> list[str]:
@@ -433,8 +443,8 @@ def add_variables(
             parts |= {"observations": comparison.pop("observations"), "discrepancy or priors": comparison}
         if observed and observed.readout.standardised_errors.size:
             parts["smooth_interpolation"] = {}
-        operation = LikelihoodOp(
-            Likelihood(forward, observed and observed.merged, treatment),
-            {key: digest(own) for key, own in parts.items()},
-        )
+        likelihood = Likelihood(forward, observed and observed.merged, treatment)
+        if observed and _is_chosen(forward) and priors.noise_precision is None and not priors.is_published:
+            likelihood.is_all_but_exact = has_negligible_variance(forward, observed)
+        operation = LikelihoodOp(likelihood, {key: digest(own) for key, own in parts.items()})
         pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])

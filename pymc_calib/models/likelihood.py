@@ -18,6 +18,7 @@ from pymc_calib.forward.model import ForwardModel, Gaussian
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.correlated import Comparison
 from pymc_calib.gp.observed import LatentPosterior
+from pymc_calib.models.negligible import mean_alone
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.storage.records import Record, pack
 
@@ -41,8 +42,11 @@ class Likelihood:
     """Without ``observed``, p(runs) is all there is.
 
     It is left out unless the hyperparameters are "sampled": "fixed" ones make it a constant, and "modular" ones vary
-    over draws that already account for it.
+    over draws that already account for it. If the forward model ``is_all_but_exact``, a sampler's batches leave out
+    its variance.
     """
+
+    is_all_but_exact = False
 
     def __init__(self, forward: ForwardModel, observed: ObservationModel | None, treatment: str) -> None:
         self.forward, self.observed = forward, observed
@@ -114,7 +118,7 @@ class Likelihood:
             grad.hyper[:] = [forward.runs_gradient(row) for row in range(len(grad.hyper))]
         return value, gradient
 
-    def observed_logp(self, forward: ForwardModel, packed: np.ndarray) -> np.ndarray:
+    def observed_logp(self, forward: ForwardModel, packed: np.ndarray, *, quick: bool = False) -> np.ndarray:
         """Return log p(observations | runs) for each row of inputs, at the hyperparameters of ``forward``."""
         observed, inputs, values = self.observed, self.unpack(packed), np.empty(len(packed))
         assert observed
@@ -125,7 +129,8 @@ class Likelihood:
         )
         # Each call of an emulator reads all its factors, so its batches stay large where the observations' are small.
         for outer in _batches(len(packed), alone):
-            gaussians, own = forward.moments(inputs.points[outer]), Inputs(*(part[outer] for part in inputs))
+            own = Inputs(*(part[outer] for part in inputs))
+            gaussians = mean_alone(forward, own.points) if quick else forward.moments(own.points)
             for at in _batches(len(own.points), whole):
                 values[outer][at] = observed.logp(
                     [_of_sets(each, at) for each in gaussians],

@@ -78,7 +78,9 @@ class Part:
                     for part in parts
                 ]
             )
-        return self.runs_logp + likelihood.observed_logp(self.forward, packed)
+        return self.runs_logp + likelihood.observed_logp(
+            self.forward, packed, quick=likelihood.is_all_but_exact
+        )
 
     def logp_and_grad(self, packed: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the log density and its gradient, at inputs that leave the blocks as they are."""

@@ -14,6 +14,7 @@ from tests.plots import problems
 @pytest.fixture(autouse=True)
 def _without_a_screen():
     plt.switch_backend("agg")
+    plt.close("all")
     yield
     plt.close("all")
 

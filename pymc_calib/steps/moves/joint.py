@@ -29,8 +29,8 @@ _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04
 _OVERHEAD = 2e-3
 # A move that is alone makes several iterations from one batch: one of about so many seconds, if that spares calls.
 _STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.02, 64, 8
-_EASY_BATCH = (
-    12  # If so few proposals are enough, fitting a posterior that has not changed again gains little.
+_EASY_SECONDS = (
+    6e-4  # If a batch takes less, fitting an unchanged posterior again costs more than it could save.
 )
 
 
@@ -176,7 +176,7 @@ class JointMove(Move):
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """The population keeps every mode in view, and the history adds how they shift with the hyperparameters."""
-        if self.is_alone and self.batch <= _EASY_BATCH:
+        if self.is_alone and self.batch * state.target.seconds_per_point <= _EASY_SECONDS:
             return
         log_densities = partial(_log_densities, state, self.coordinates, self.bounded)
         logp = log_densities(self.population)
