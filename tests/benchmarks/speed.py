@@ -27,7 +27,9 @@ from tests.benchmarks.measuring import calibrate, header, in_new_process, row, s
 from tests.benchmarks.plain_pymc import plain_model
 
 ROUNDS = 3
-SWEEPS_PER_ROUND = {"Cosmology": 1000, "Ball drop": 4000}
+SWEEPS_PER_ROUND = {"Cosmology": 100, "Ball drop": 4000}
+# Effective draws a sweep of the slowest parameter and hyperparameter, in a long, tuned run. A short one cannot tell.
+TUNED = {"Cosmology": (0.0122, 0.0070)}
 ONE_DRAW = {"chains": 1, "tune": 0, "draws": 1}
 SHIPPED = {
     "Cosmology": (pmc.datasets.cosmology, {"n_components": 5}),
@@ -51,15 +53,13 @@ def against_sepia(label, targets):
     if not missing:
         draws = peer.last_draws(model, sweeps)
         theta = draws.pop("theta")
-        # Without controls, SEPIA adds a dummy one to each component, which the data never touch.
-        if model.data.dummy_x:
-            draws["betaU"] = draws["betaU"].reshape(len(theta), options["n_components"], -1)[..., 1:]
-        theirs = [[theta[None]], [own[None] for own in draws.values()]]
+        groups = [[theta[None]], [own[None] for own in draws.values()]]
+        theirs = [sweeps * own for own in TUNED[label]] if label in TUNED else [*map(smallest_ess, groups)]
     header(f"{label}: effective draws a CPU second", "Ours", "SEPIA", "Ratio", "Target")
     for position, (kind, target) in enumerate(zip(("parameter", "hyperparameter"), targets, strict=True)):
         names = [name for name in idata.posterior if "calib_" in name] if position else problem.truth
         rate = sum(smallest_ess(own[name] for name in names) for own in results) / seconds
-        their_rate = None if missing else smallest_ess(theirs[position]) / their_seconds
+        their_rate = None if missing else theirs[position] / their_seconds
         compared = (missing, "") if missing else (f"{their_rate:.2f}", f"{rate / their_rate:.0f}")
         row(f"Slowest {kind}", f"{rate:.0f}", *compared, target)
     their_time = "" if missing else f"{1000 * their_seconds / sweeps:.0f} ms a sweep"
@@ -228,7 +228,7 @@ def main():
     arguments = parser.parse_args()
     folder = arguments.flyer_plate
     sections = {
-        "cosmology": partial(against_sepia, "Cosmology", ("300; aim 1,000", "100")),
+        "cosmology": partial(against_sepia, "Cosmology", ("1,000", "300")),
         "ball_drop": partial(against_sepia, "Ball drop", ("100", "")),
         "nuts": nuts,
         "block": block,
