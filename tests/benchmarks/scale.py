@@ -56,16 +56,24 @@ def growth():
         row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}")
 
 
-def _with_defaults(experiments):
-    ensemble, observations = problem(100, 100, 10 * experiments, 4, experiments)
-    idata, seconds = timed(
-        lambda: pmc.sample(
-            pmc.calibration_model(ensemble, observations), chains=1, random_seed=1, progressbar=False
-        )
-    )
+def _with_defaults(sizes, chains):
+    ensemble, observations = problem(*sizes)
+
+    def run():
+        model = pmc.calibration_model(ensemble, observations)
+        return pmc.sample(model, chains=chains, cores=1, random_seed=1, progressbar=False)
+
+    idata, seconds = timed(run)
     parameters = [idata.posterior[name] for name in ensemble.bounds if name in idata.posterior]
     gap = max(abs(float((draws.mean() - TRUTH) / draws.std())) for draws in parameters)
     return seconds, smallest_ess(parameters), gap, timed(pmc.predict, idata)[1]
+
+
+def many_inputs():
+    """Two chains with all the defaults, on 200 runs of 40 inputs."""
+    (seconds, size, _, _), peak = in_new_process(_with_defaults, (200, 100, 20, 40, 1), 2)
+    header("CPU s", "Peak GB", "Least effective size of 2,000 draws (target 600)")
+    row(f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}")
 
 
 def many_experiments():
@@ -79,7 +87,9 @@ def many_experiments():
         "To predict",
     )
     for count in (100, 1000):
-        (seconds, size, gap, predicting), peak = in_new_process(_with_defaults, count)
+        (seconds, size, gap, predicting), peak = in_new_process(
+            _with_defaults, (100, 100, 10 * count, 4, count), 1
+        )
         row(
             f"{count:,}",
             f"{seconds:.0f}",

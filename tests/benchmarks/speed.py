@@ -240,6 +240,7 @@ def main():
         "modular": partial(modular, folder),
         "growth": scale.growth,
         "experiments": scale.many_experiments,
+        "inputs": scale.many_inputs,
         "large_ensemble": scale.large_ensemble,
     }
     if unknown := set(arguments.sections) - set(sections):
