@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-from numba import njit
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+from pymc_calib.gp.compiling import compiled_sums
 
 
-@_compiled
+@compiled_sums
 def _apply(layer: np.ndarray, given: np.ndarray) -> np.ndarray:
     summed = np.empty(len(layer))
     for row in range(len(layer)):
@@ -19,7 +18,7 @@ def _apply(layer: np.ndarray, given: np.ndarray) -> np.ndarray:
     return summed
 
 
-@_compiled
+@compiled_sums
 def _pull_back(layer: np.ndarray, grad: np.ndarray) -> np.ndarray:
     pulled = np.zeros(layer.shape[1])
     for row in range(len(layer)):
@@ -29,7 +28,7 @@ def _pull_back(layer: np.ndarray, grad: np.ndarray) -> np.ndarray:
     return pulled
 
 
-@_compiled
+@compiled_sums
 def _activate(summed: np.ndarray, size: int) -> np.ndarray:
     """Return the next layer's ``size`` inputs, the units first and then ones. Turn ``summed`` into the slopes."""
     given = np.ones(size)
@@ -40,7 +39,7 @@ def _activate(summed: np.ndarray, size: int) -> np.ndarray:
     return given
 
 
-@_compiled
+@compiled_sums
 def _forward(weights: tuple, member: int, given: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return a network's outputs, and the slopes of its two hidden layers. ``given`` ends in a 1."""
     first = _apply(weights[0][member], given)
@@ -51,7 +50,7 @@ def _forward(weights: tuple, member: int, given: np.ndarray) -> tuple[np.ndarray
     return _apply(weights[2][member], last), first, second
 
 
-@_compiled
+@compiled_sums
 def _backward(
     weights: tuple, member: int, first: np.ndarray, second: np.ndarray, grad: np.ndarray
 ) -> np.ndarray:
@@ -67,18 +66,18 @@ def _backward(
     return pulled
 
 
-@_compiled
+@compiled_sums
 def _softplus(value: float) -> tuple[float, float]:
     odds = math.exp(-abs(value))
     return max(value, 0.0) + math.log1p(odds), (1.0 if value > 0 else odds) / (1 + odds)
 
 
-@_compiled
+@compiled_sums
 def _clipped(value: float, limit: float) -> float:
     return min(max(value, -limit), limit)
 
 
-@_compiled
+@compiled_sums
 def _mixture(
     made: np.ndarray,
     error: float,
@@ -130,7 +129,7 @@ def _mixture(
     return top + math.log(summed / total), by_error, by_scale
 
 
-@_compiled
+@compiled_sums
 def by_member(
     first: tuple,
     second: tuple,

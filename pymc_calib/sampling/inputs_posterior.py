@@ -20,9 +20,8 @@ from pymc_calib.steps.target import Target, Terms
 
 _MOST_DRAWS_PER_POINT = 200  # A prior that Potentials cut down further than this should be written as itself.
 _POPULATION, _SCOUTS = 400, 2000  # As a calibration's search has for a handful of parameters.
-_SETTLING_MOVES = (
-    10  # The search leaves points in modes of no weight, which would be tested as the posterior.
-)
+# The search leaves points in modes of no weight, which would be tested as the posterior.
+_SETTLING_MOVES = 10
 _SPREADING_MOVES = 3  # Enough to part the copies of a point.
 
 

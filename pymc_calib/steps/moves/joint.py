@@ -29,9 +29,8 @@ _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04
 _OVERHEAD = 2e-3
 # A move that is alone makes several iterations from one batch: one of about so many seconds, if that spares calls.
 _STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.02, 64, 8
-_EASY_SECONDS = (
-    6e-4  # If a batch takes less, fitting an unchanged posterior again costs more than it could save.
-)
+# If a batch takes less, fitting an unchanged posterior again costs more than it could save.
+_EASY_SECONDS = 6e-4
 
 
 def joint_coordinates(survey: Survey) -> np.ndarray:
