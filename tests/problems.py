@@ -13,7 +13,7 @@ from scipy.stats import qmc
 import pymc_calib as pmc
 from pymc_calib.data.alignment import align
 from pymc_calib.forward.draws import Draws
-from pymc_calib.models.builders import add_variables
+from pymc_calib.models.assembly import add_variables
 from pymc_calib.models.discrepancy import DiscrepancyBasis
 from pymc_calib.models.error_form import ErrorForm
 from pymc_calib.models.likelihood import likelihood_terms

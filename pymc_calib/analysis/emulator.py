@@ -22,7 +22,7 @@ from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.forward.model import Marginal
 from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.blas import one_blas_thread
-from pymc_calib.models.builders import add_variables
+from pymc_calib.models.assembly import add_variables
 from pymc_calib.models.distributions import Tensor
 from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.models.likelihood import DIFFERENCE, ValueAndJacobianOp, digest

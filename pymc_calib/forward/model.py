@@ -120,6 +120,11 @@ class ForwardModel(ABC):
         """The options of ``calibration_model`` that it was made with."""
         return {"n_components": self.n_components}
 
+    @property
+    def is_chosen(self) -> bool:
+        """Whether it is the default emulator, which is fixed. Only with that may the likelihood be approximated."""
+        return self.options.get("kernel") == "auto" and not self.options["asked"]["is_single"]
+
     @cached_property
     def limits(self) -> np.ndarray | None:
         """Where predictions are cut, as :func:`limits_of` gives it. Only a form that was chosen has any."""

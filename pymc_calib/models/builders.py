@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
@@ -18,24 +17,17 @@ from pymc_calib.data.constraints import ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.observations import Observations
-from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
-from pymc_calib.forward.model import ForwardModel
 from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.assembly import add_variables
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
 from pymc_calib.models.earlier import with_earlier
-from pymc_calib.models.error_choice import choose_errors, refuse_unspread, with_shifts
 from pymc_calib.models.error_form import starting_form
-from pymc_calib.models.fit import SMOOTH_FLAG, Fit, FittedEmulator, attach_record, read_fit, stored_names
-from pymc_calib.models.hyperparameters import Hyperparameters
-from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
+from pymc_calib.models.fit import Fit, FittedEmulator, read_fit, stored_names
 from pymc_calib.models.merging import merging_for
-from pymc_calib.models.negligible import has_negligible_variance
-from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
-from pymc_calib.models.parameters import add_parameters
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
 from pymc_calib.models.screens import refuse_if_needed, refuse_lone_run, refuse_survivors, screened
@@ -278,11 +270,6 @@ def calibration_model(
     return model if name is None else model.parent
 
 
-def _is_chosen(forward: ForwardModel) -> bool:
-    """Whether it is the default emulator, which is fixed. Any other is computed exactly."""
-    return forward.options.get("kernel") == "auto" and not forward.options["asked"]["is_single"]
-
-
 def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
     """Whether experiments differ only in their controls, and only through an emulator that is fixed."""
     values = dict(parameters.items()).values() if hasattr(parameters, "items") else ()
@@ -291,7 +278,7 @@ def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
     )
     return (
         are_shared
-        and _is_chosen(observed.forward)
+        and observed.forward.is_chosen
         and observed.discrepancy is None
         and not observed.form.process
     )
@@ -373,78 +360,3 @@ def _enclosing(name: str | None) -> Iterator[pm.Model]:
                 "The model already holds an ensemble under this name. Give each one its own name=."
             )
         yield model
-
-
-def add_variables(
-    model: pm.Model,
-    draws: Draws,
-    priors: Priors,
-    observed: ObservationModel | None = None,
-    given: Mapping[str, Any] | None = None,
-    region: Region | None = None,
-    *,
-    is_sampled: bool,
-    may_add_process: bool = False,
-    units: Units | None = None,
-) -> None:
-    """Add the variables, the record and the likelihood. Sampled hyperparameters start at the one of the ``draws``."""
-    forward, hyper = draws.forward.at(draws.table[0]), Hyperparameters(model, priors)
-    points, stored = (
-        add_parameters(model, observed, given, region)
-        if observed
-        else (None, {"parameters": {}, "prior_draws": {}})
-    )
-    if observed:
-        region = region or Region()
-        observed = with_shifts(observed, stored, region)
-        refuse_unspread(observed.merged, forward, stored, region)
-        chosen = choose_errors(
-            observed.merged, forward, priors, stored, region, may_add_process=may_add_process
-        )
-        was_plain = observed.is_plain
-        if observed.merging:
-            observed = replace(
-                observed, form=chosen.form, merging=None if chosen.form.process else observed.merging
-            )
-        else:
-            observed = chosen
-        if (was_plain and not observed.is_plain) or observed.merged.n_experiments > chosen.n_experiments:
-            observed.merged.check()
-        if observed.merging and points is not None:
-            points = points.reshape((observed.n_experiments, -1))[observed.merging.anchors].ravel()
-    pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
-    if treatment == "sampled":
-        pieces.append(hyper.emulator(forward.hyper, forward.inputs.names).ravel())
-    elif treatment == "modular":
-        pieces.append(hyper.emulator_draws(draws.table).ravel())
-    else:
-        hyper.fix_emulator(forward.hyper)
-    if observed:
-        pieces += [points, hyper.discrepancy(observed), hyper.noise(observed)]
-        pieces += [hyper.error_shape(observed)] if observed.terms.size else []
-    if treatment == "fixed" and "kernel" in forward.options and (observed is None or not model.root.free_RVs):
-        hyper.report_fixed(forward)
-    emulation = {key: value for key, value in forward.to_record().items() if key != "hyper"}
-    comparison = observed.to_record() if observed else None
-    record = {"emulation": emulation, "comparison": comparison, "hyperparameters": hyper.sources, **stored}
-    version = max(forward.format_version, observed.format_version if observed else 1)
-    attach_record(record, version=2 if "region" in record else version)
-    attach_notes(forward, observed, record, units or Units(), treatment)
-    if not is_sampled:
-        pm.Data("calib_modular", np.array(1))
-    if forward.interpolates_smoothly:
-        pm.Data(SMOOTH_FLAG, np.array([1]))
-    if pieces:
-        parts = {
-            "ensemble": emulation.pop("ensemble", {}),
-            "emulator (n_components, basis, kernel, mean or neighbours)": emulation,
-        }
-        if comparison:
-            parts |= {"observations": comparison.pop("observations"), "discrepancy or priors": comparison}
-        if observed and observed.readout.standardised_errors.size:
-            parts["smooth_interpolation"] = {}
-        likelihood = Likelihood(forward, observed and observed.merged, treatment)
-        if observed and _is_chosen(forward) and priors.noise_precision is None and not priors.is_published:
-            likelihood.is_all_but_exact = has_negligible_variance(forward, observed)
-        operation = LikelihoodOp(likelihood, {key: digest(own) for key, own in parts.items()})
-        pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])

@@ -1,0 +1,110 @@
+"""Adding a fitted emulator and its observations to a PyMC model: the variables, the record and the likelihood."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_calib.data.units import Units
+from pymc_calib.forward.draws import Draws
+from pymc_calib.forward.model import ForwardModel
+from pymc_calib.models.error_choice import choose_errors, refuse_unspread, with_shifts
+from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
+from pymc_calib.models.hyperparameters import Hyperparameters
+from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
+from pymc_calib.models.negligible import has_negligible_variance
+from pymc_calib.models.notes import attach_notes
+from pymc_calib.models.observation_model import ObservationModel
+from pymc_calib.models.parameters import add_parameters
+from pymc_calib.models.priors import Priors
+from pymc_calib.models.region import Region
+from pymc_calib.storage.records import Record
+
+
+def add_variables(
+    model: pm.Model,
+    draws: Draws,
+    priors: Priors,
+    observed: ObservationModel | None = None,
+    given: Mapping[str, Any] | None = None,
+    region: Region | None = None,
+    *,
+    is_sampled: bool,
+    may_add_process: bool = False,
+    units: Units | None = None,
+) -> None:
+    """Add the variables, the record and the likelihood. Sampled hyperparameters start at the one of the ``draws``."""
+    forward, hyper = draws.forward.at(draws.table[0]), Hyperparameters(model, priors)
+    points, stored = (
+        add_parameters(model, observed, given, region)
+        if observed
+        else (None, {"parameters": {}, "prior_draws": {}})
+    )
+    if observed:
+        observed = _with_errors(
+            observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
+        )
+        if observed.merging and points is not None:
+            points = points.reshape((observed.n_experiments, -1))[observed.merging.anchors].ravel()
+    pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
+    if treatment == "sampled":
+        pieces.append(hyper.emulator(forward.hyper, forward.inputs.names).ravel())
+    elif treatment == "modular":
+        pieces.append(hyper.emulator_draws(draws.table).ravel())
+    else:
+        hyper.fix_emulator(forward.hyper)
+    if observed:
+        pieces += [points, hyper.discrepancy(observed), hyper.noise(observed)]
+        pieces += [hyper.error_shape(observed)] if observed.terms.size else []
+    if treatment == "fixed" and "kernel" in forward.options and (observed is None or not model.root.free_RVs):
+        hyper.report_fixed(forward)
+    emulation = {key: value for key, value in forward.to_record().items() if key != "hyper"}
+    comparison = observed.to_record() if observed else None
+    record = {"emulation": emulation, "comparison": comparison, "hyperparameters": hyper.sources, **stored}
+    version = max(forward.format_version, observed.format_version if observed else 1)
+    attach_record(record, version=2 if "region" in record else version)
+    attach_notes(forward, observed, record, units or Units(), treatment)
+    if not is_sampled:
+        pm.Data("calib_modular", np.array(1))
+    if forward.interpolates_smoothly:
+        pm.Data(SMOOTH_FLAG, np.array([1]))
+    if pieces:
+        parts = {
+            "ensemble": emulation.pop("ensemble", {}),
+            "emulator (n_components, basis, kernel, mean or neighbours)": emulation,
+        }
+        if comparison:
+            parts |= {"observations": comparison.pop("observations"), "discrepancy or priors": comparison}
+        if observed and observed.readout.standardised_errors.size:
+            parts["smooth_interpolation"] = {}
+        likelihood = Likelihood(forward, observed and observed.merged, treatment)
+        if observed and forward.is_chosen and priors.noise_precision is None and not priors.is_published:
+            likelihood.is_all_but_exact = has_negligible_variance(forward, observed)
+        operation = LikelihoodOp(likelihood, {key: digest(own) for key, own in parts.items()})
+        pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])
+
+
+def _with_errors(
+    observed: ObservationModel,
+    forward: ForwardModel,
+    priors: Priors,
+    stored: Record,
+    region: Region,
+    *,
+    may_add_process: bool,
+) -> ObservationModel:
+    """Return the model with the errors that the data ask for, and its size checked if those make it larger."""
+    observed = with_shifts(observed, stored, region)
+    tested = observed.merged
+    refuse_unspread(tested, forward, stored, region)
+    chosen = choose_errors(tested, forward, priors, stored, region, may_add_process=may_add_process)
+    if observed.merging and chosen.form.process:
+        apart = replace(observed, form=chosen.form, merging=None)
+        apart.check()
+        return apart
+    if tested.is_plain and not chosen.is_plain:
+        chosen.check()
+    return replace(observed, form=chosen.form) if observed.merging else chosen
