@@ -58,12 +58,12 @@ def cosmology() -> Problem:
     >>> pmc.datasets.cosmology().ensemble.outputs.shape
     (128, 80)
     """
-    field = _read("cosmology/observations.csv")
+    field, units = _read("cosmology/observations.csv"), {"k": "1/Mpc", "output": "log₁₀ Mpc³"}
     return Problem(
-        ensemble=_ensemble("cosmology", "k"),
+        ensemble=_ensemble("cosmology", "k", units),
         observations=Observations(field["log10_power"], index=field["k"], sd=field["sd"]),
         truth={"omega_m": 0.1386, "omega_b": 0.0224, "n_s": 0.963, "w": -0.95, "sigma_8": 0.80},
-        holdout=_ensemble("cosmology", "k", "holdout_"),
+        holdout=_ensemble("cosmology", "k", units, "holdout_"),
     )
 
 
@@ -81,8 +81,9 @@ def ball_drop() -> Problem:
     {'drag': 0.47, 'gravity': 9.81}
     """
     field = _read("ball_drop/observations.csv")
+    units = {"radius": "m", "gravity": "m/s²", "height": "m", "output": "s"}
     return Problem(
-        ensemble=_ensemble("ball_drop", "height"),
+        ensemble=_ensemble("ball_drop", "height", units),
         observations=Observations(
             field["time"], index=field["height"], sd=field["sd"], controls=field[["radius"]]
         ),
@@ -96,7 +97,7 @@ def _read(path: str) -> pd.DataFrame:
         return pd.read_csv(file)
 
 
-def _ensemble(folder: str, index_name: str, prefix: str = "") -> Ensemble:
+def _ensemble(folder: str, index_name: str, units: dict[str, str], prefix: str = "") -> Ensemble:
     outputs = _read(f"{folder}/{prefix}outputs.csv").rename_axis(columns=index_name)
     bounds = _read(f"{folder}/bounds.csv").set_index("input")
-    return Ensemble(_read(f"{folder}/{prefix}design.csv"), outputs, bounds=bounds)
+    return Ensemble(_read(f"{folder}/{prefix}design.csv"), outputs, bounds=bounds, units=units)
