@@ -6,7 +6,7 @@ CANDIDATES := $(or $(PYTHON),python3.12 python3.13 python3 python $(wildcard $(o
 IS_SUITABLE := 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))'
 FOUND = $(firstword $(foreach one,$(CANDIDATES),$(shell $(one) -c $(IS_SUITABLE) 2>/dev/null && echo $(one))))
 
-.PHONY: demo test test-slow lint docs notebooks benchmark
+.PHONY: demo test test-slow lint docs benchmark
 
 demo: .venv/package.stamp
 	@$(BIN)/python examples/demo.py
@@ -23,10 +23,7 @@ lint: .venv/lint.stamp
 	$(BIN)/mypy
 
 docs: .venv/docs.stamp
-	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
-
-notebooks: .venv/docs.stamp
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tests.run_notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m docs.build $(PAGES)
 
 benchmark: .venv/package.stamp
 	$(BIN)/python -m tests.benchmarks.speed

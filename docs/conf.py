@@ -6,8 +6,14 @@ project = "pymc_calib"
 author = copyright = "The pymc_calib developers"
 version = release = metadata.version(project)
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
+myst_enable_extensions = ["dollarmath"]
+myst_dmath_allow_digits = myst_dmath_allow_space = False
+
+# build.py has run the pages, and hands each over as a notebook under its own name, so that links still work.
+nb_execution_mode = "off"
+nb_custom_formats = {".md": ["nbformat.reads", {"as_version": 4}]}
 
 # Members that the package's own modules share. They are neither documented nor pinned.
 _INTERNAL = (
@@ -27,3 +33,4 @@ napoleon_use_param = napoleon_use_rtype = False
 napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
+html_static_path = ["static"]

@@ -1,43 +1,64 @@
-"""Runs each page's Python blocks in order, as a script in an empty folder."""
+"""How a page of the manual becomes a notebook, and gets its outputs back. `make docs` runs the pages."""
 
-import runpy
-from pathlib import Path
+import base64
 
-import matplotlib.pyplot as plt
 import pytest
+from nbformat import v4
 
-ROOT = Path(__file__).parents[1]
+from docs import pages
 
+PAGE = """text
+```python
+a
+```
 
-def script_of(text):
-    """Return the page with all but its runnable code blanked, so that a traceback has the page's line numbers."""
-    lines, is_code, previous = [], False, ""
-    for line in text.splitlines():
-        if line.startswith("```"):
-            is_code = line.strip() == "```python" and not previous.startswith("<!-- untested:")
-        lines.append(line if is_code and not line.startswith("```") else "")
-        previous = line
-    return "\n".join(lines)
+```text
+old
+```
 
+![A curve](images/a.png)
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCRIPTS = {page.name: script_of(page.read_text(encoding="utf-8")) for page in PAGES}
+between
+<!-- untested: why -->
+```python
+b
+```
+```bash
+c
+```
+```python
+d
+```
+prose
+
+![Not an output](images/other.png)
+"""
 
 
 def test_only_python_blocks_that_are_not_marked_are_run():
-    page = "text\n```python\na\n```\n<!-- untested: why -->\n```python\nb\n```\n```bash\nc\n```\n```python\nd\n```"
-    kept = {number: line for number, line in enumerate(script_of(page).splitlines(), 1) if line}
-    assert kept == {3: "a", 13: "d"}
+    notebook = pages.to_notebook(PAGE)
+    assert [cell.source for cell in notebook.cells if cell.cell_type == "code"] == ["a", "d"]
+    assert notebook.metadata.source_map[1::2] == [1, 19]
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The chains disagree", "ignore:The effective sample size is low")
-@pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script.strip()])
-def test_the_page_runs(page, tmp_path, monkeypatch):
-    script, folder = tmp_path / f"{page}.py", tmp_path / "empty"
-    script.write_text(SCRIPTS[page], encoding="utf-8")
-    folder.mkdir()
-    monkeypatch.chdir(folder)
-    plt.switch_backend("agg")
-    runpy.run_path(str(script), run_name="__main__")
-    plt.close("all")
+def test_the_stored_outputs_give_way_to_the_live_ones():
+    prose = "".join(cell.source for cell in pages.to_notebook(PAGE).cells if cell.cell_type == "markdown")
+    assert "old" not in prose and "images/a.png" not in prose
+    assert "```python\nb\n```" in prose and "images/other.png" in prose
+
+
+def test_a_run_rewrites_the_stored_outputs_alone(tmp_path):
+    notebook = pages.to_notebook(PAGE)
+    notebook.cells[1].outputs = [
+        v4.new_output("stream", text="new \\1  \n"),
+        v4.new_output("display_data", {"image/png": base64.b64encode(b"picture").decode()}),
+    ]
+    notebook.cells[3].outputs = [v4.new_output("stream", text="not stored\n")]
+    page, pictures = pages.with_outputs(PAGE, notebook, tmp_path)
+    assert page == PAGE.replace("old", "new \\1")
+    assert pictures == {tmp_path / "images/a.png": b"picture"}
+
+
+def test_a_stored_output_that_the_block_does_not_make_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 2 is followed by an output that it does not make"):
+        pages.with_outputs(PAGE, pages.to_notebook(PAGE), tmp_path)
