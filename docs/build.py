@@ -29,10 +29,11 @@ DOCS, SOURCE, HTML = ROOT / "docs", ROOT / "build/docs_source", ROOT / "build/do
 EVERYTHING = [*sorted(ROOT.glob("examples/*.ipynb")), *sorted(DOCS.glob("*.md")), ROOT / "README.md"]
 
 _SET_UP = """
-import logging, matplotlib, pymc
+import logging, matplotlib, pymc, warnings
+warnings.formatwarning = lambda message, category, *_: f"{category.__name__}: {message}\\n"
 logging.getLogger("pymc").setLevel(logging.ERROR)
 matplotlib.rcParams["figure.dpi"] = 80
-del logging, matplotlib, pymc
+del logging, matplotlib, pymc, warnings
 """
 _KERNEL = Config({"KernelManager": {"transport_encryption": "auto"}})
 _AS_A_SCRIPT = "get_ipython().ast_node_interactivity = 'none'"
@@ -40,7 +41,7 @@ _ENVIRONMENT = {"MPLBACKEND": "module://matplotlib_inline.backend_inline", "OMP_
 
 
 def run(notebook: NotebookNode, *, as_a_script: bool) -> None:
-    """Fill in the notebook's outputs. Raise a ValueError if a cell warns."""
+    """Fill in the notebook's outputs. Raise a ValueError if a cell warns and is not tagged "warns"."""
     notebook.cells.insert(0, nbformat.v4.new_code_cell(_SET_UP + _AS_A_SCRIPT * as_a_script))
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(
@@ -54,7 +55,9 @@ def run(notebook: NotebookNode, *, as_a_script: bool) -> None:
         cell.outputs = [output for output in cell.outputs if not _is_progress_bar(output)]
         for output in cell.outputs:
             if output.get("name") == "stderr":
-                raise ValueError(f"This block warns:\n{cell.source}\n\n{output.text}")
+                if "warns" not in cell.metadata.get("tags", []):
+                    raise ValueError(f"This block warns:\n{cell.source}\n\n{output.text}")
+                output.name = "stdout"
             if "execution_count" in output:
                 output.execution_count = count
             if "image/png" in output.get("data", {}):

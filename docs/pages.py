@@ -13,7 +13,8 @@ _PRINTED = re.compile(r"^```text\n(?s:.*?)^```$", re.MULTILINE)
 # A Python block that is not marked as untested, with the stored outputs that follow it.
 _BLOCK = re.compile(
     r"^(?:<!-- untested:.*\n```python\n(?s:.*?)^```$"
-    rf"|```python\n(?P<code>(?s:.*?))^```$(?P<stored>(?:\n+(?:{_PRINTED.pattern}|{_PICTURE.pattern}))*))",
+    r"|(?P<warns><!-- warns:.*\n)?```python\n(?P<code>(?s:.*?))^```$"
+    rf"(?P<stored>(?:\n+(?:{_PRINTED.pattern}|{_PICTURE.pattern}))*))",
     re.MULTILINE,
 )
 
@@ -27,6 +28,8 @@ def to_notebook(page: str) -> NotebookNode:
     cells, lines, end = [], [], 0
     for block in _blocks(page):
         code = v4.new_code_cell(block["code"].rstrip())
+        if block["warns"]:
+            code.metadata["tags"] = ["warns"]
         if picture := _PICTURE.search(block["stored"]):
             code.metadata["mystnb"] = {"image": {"alt": picture["description"]}}
         cells += [v4.new_markdown_cell(page[end : block.start()]), code]

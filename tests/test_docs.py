@@ -26,6 +26,7 @@ b
 ```bash
 c
 ```
+<!-- warns: why -->
 ```python
 d
 ```
@@ -39,6 +40,7 @@ def test_only_python_blocks_that_are_not_marked_are_run():
     notebook = pages.to_notebook(PAGE)
     assert [cell.source for cell in notebook.cells if cell.cell_type == "code"] == ["a", "d"]
     assert notebook.metadata.source_map[1::2] == [1, 19]
+    assert [cell.metadata.get("tags") for cell in notebook.cells[1::2]] == [None, ["warns"]]
 
 
 def test_the_stored_outputs_give_way_to_the_live_ones():
