@@ -61,14 +61,20 @@ def validation(result: xr.Dataset, *, series: Series = None, figure: FigureBase 
         result, "validation", "validate", ["simulator", "standardised", "coverage", *_ERRORS]
     )
     runs = result["simulator"].to_pandas()
-    spread = runs.std(ddof=0).to_numpy()
+    spread, unit = (runs.std(ddof=0).to_numpy(copy=True) for _ in range(2))
     panels = panels_in(result, series, runs.abs().max().to_numpy())
     rows = np.concatenate([panel.rows for panel in panels])
     axes = grid(figure, 1 + len(panels) * (len(rows) > 1), 2)
     # Over its own spread, the rounding error of a nearly constant output would dwarf all the rest.
     if "varies" in result and result["varies"][rows].any():
         rows = rows[result["varies"].to_numpy()[rows]]
-    _parity(axes[0, 0], result.isel(output=rows), runs.mean().to_numpy()[rows], spread[rows])
+        # So would an error that no one could see, where a curve dies away.
+        for panel in panels:
+            if not result["varies"][panel.rows].all():
+                own = spread[panel.rows]
+                unit[panel.rows] = np.maximum(own, 1e-2 * own.max())
+                spread[panel.rows] = np.where(own > 1e-6 * own.max(), own, 0)
+    _parity(axes[0, 0], result.isel(output=rows), runs.mean().to_numpy()[rows], unit[rows])
     _quantiles(axes[0, 1], result.isel(output=rows))
     entries: dict[str, Any] = {}
     for (left, right), panel in zip(axes[1:], panels, strict=False):

@@ -100,3 +100,13 @@ def test_the_variance_split_is_the_reports(several):
     for ax, shares in ((overall, report.variance_share), (each, variance / variance.sum("source"))):
         heights = [band.get_data().values - band.get_data().baseline for band in ax.patches]
         np.testing.assert_allclose(np.squeeze(heights), shares, atol=1e-12)
+
+
+def test_the_far_tails_of_a_peak_do_not_rule_its_validation():
+    x, design = np.linspace(0, 1, 41), pmc.latin_hypercube({"shift": (0.48, 0.52)}, 15, random_seed=0)
+    peaks = np.exp(-(((x - design.to_numpy()) / 0.05) ** 2))
+    emulator = pmc.Emulator.fit(pmc.Ensemble(design, peaks, index=x), kernel="squared_exponential")
+    axes = pmc.plots.validation(pmc.validate(emulator))
+    simulated, emulated = axes[0, 0].lines[0].get_data()
+    assert np.abs(simulated - emulated).max() < 0.5
+    assert axes[1, 0].get_ylim()[0] > 1e-20
