@@ -8,14 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 
 from pymc_calib.data.units import with_unit
-from pymc_calib.plots.canvas import LITERAL, MAIN, colours, title, wrapped
-from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, control_labels, control_text, dodges
+from pymc_calib.plots.canvas import LITERAL, MAIN, circles_on_map, colours, title, wrapped
+from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, control_labels, control_texts, dodges
 from pymc_calib.plots.panels import Panel
 from pymc_calib.plots.quantities import Quantity
 from pymc_calib.plots.scales import Scale
 
 BAND_ALPHA, NOISE_ALPHA = 0.3, 0.13
+SHARED = "0.4"  # The colour of what stands for several experiments.
 MOST_TICKS = 20  # Experiments that can be named along an axis.
+WIDEST_PANEL, _INCHES_PER_LETTER = 6.5, 0.075
 _ROOM = 0.6  # The share of a category's width over which its replicates spread.
 
 
@@ -68,7 +70,9 @@ class Experiments:
         n_bars = 0 if panel.is_curve else len(panel.rows) * len(shown)
         for experiment, colour, offset in zip(shown, colours(len(shown)), offsets, strict=True):
             own = self.of_entry[entries] == experiment
-            bands = _Bands(ax, colour, n_bars, len(shown))
+            # Bands that all lie about zero would mix their colours to brown.
+            is_shared = len(shown) > 1 and panel.is_curve and quantity.is_difference
+            bands = _Bands(ax, colour, n_bars, len(shown), SHARED if is_shared else None)
             bands.draw(
                 panel.positions[0] + offset, quantity, np.s_[:, experiment], entries[own], x[own] + offset
             )
@@ -123,16 +127,28 @@ class Experiments:
         ax.set_ylabel(wrapped(quantity.label(panel), 32), **LITERAL)
         title(ax, quantity.name)
 
+    def _table(self) -> tuple[list[str], list[tuple[str, ...]]]:
+        """Return the names of the controls that vary, and each experiment's settings of them."""
+        measured = self.measured
+        names = [measured.aligned.control_names[at] for at in self.varying]
+        columns = [
+            control_texts(measured.inputs, name, self.controls[:, at])
+            for name, at in zip(names, self.varying, strict=True)
+        ]
+        return [with_unit(name, measured.units.of(name)) for name in names], list(zip(*columns, strict=True))
+
+    @property
+    def table_width(self) -> float:
+        """The inches that a panel needs for a table of the controls under it."""
+        names, cells = self._table()
+        longest = max(len(cell) for row in cells for cell in row)
+        return _INCHES_PER_LETTER * (max(8, *map(len, names)) + len(cells) * (longest + 1.5))
+
     def _tabulate(self, ax: Axes) -> None:
         """Write the controls that vary under the axis, as a table with a row for each."""
-        space, names = self.measured.inputs, [self.measured.aligned.control_names[at] for at in self.varying]
-        cells = [
-            [control_text(space, name, own, digits=4) for name, own in zip(names, row, strict=True)]
-            for row in self.controls[:, self.varying]
-        ]
-        names = [with_unit(name, self.measured.units.of(name)) for name in names]
+        names, cells = self._table()
         style: dict[str, Any] = LITERAL | {"fontsize": "small"}
-        if len(cells) * (1 + max(len(cell) for row in cells for cell in row)) > 5 * MOST_TICKS:
+        if self.table_width > WIDEST_PANEL:
             ax.set_xticks(range(len(cells)), map(", ".join, cells), rotation=90, **style)
             ax.set_xlabel(wrapped(", ".join(names), 60), **LITERAL)
         else:
@@ -165,8 +181,7 @@ class Experiments:
         style = {"norm": norm, "cmap": "RdBu_r" if quantity.is_difference else "viridis"}
         circles = "mean observed" if counts.max(initial=0) > 1 else "observed"
         panel.shade(axes[0], median, f"{with_unit('median', panel.unit)}; circles: {circles}", **style)
-        size = np.clip(5000 / max(len(marks), 1), 2, 36)
-        style |= {"s": size, "linewidths": size / 50, "edgecolors": "black"}
+        style |= circles_on_map(len(marks))
         for is_new in np.unique(marks[:, 2]):
             chosen = marks[:, 2] == is_new
             marker = HOLLOW["marker"] if is_new else "o"
@@ -196,33 +211,35 @@ class _Bands:
     colour: Any
     n_bars: int
     n_overlapping: int = 1
+    noise_colour: Any = None
 
     def draw(
         self, x: np.ndarray, quantity: Quantity, at: Any, entries: np.ndarray, observed_x: np.ndarray
     ) -> None:
         """Draw the part ``at`` of a quantity. The ``entries`` that go with it lie at ``observed_x``."""
         is_known = ~np.isnan(band := quantity.band[at]).any(axis=0)
-        self._fill(x, band[::2], BAND_ALPHA, self.n_bars)
+        self._fill(x, band[::2], self.colour, BAND_ALPHA, self.n_bars)
         style = (
             {"marker": "_", "markersize": self._width(self.n_bars), "ls": ""} if self.n_bars else {"lw": 1.2}
         )
         self.ax.plot(x[is_known], band[1, is_known], color=self.colour, **style)
+        pale = self.noise_colour or self.colour
         if quantity.noisy is not None:
-            self._fill(x, quantity.noisy[at], NOISE_ALPHA, self.n_bars)
+            self._fill(x, quantity.noisy[at], pale, NOISE_ALPHA, self.n_bars)
         elif quantity.noisy_at_data is not None:
             is_fitted = entries < quantity.noisy_at_data.shape[1]  # Any that were held out come last.
             places, first = np.unique(observed_x[is_fitted], return_index=True)
             ends = quantity.noisy_at_data[:, entries[is_fitted][first]]
-            self._fill(places, ends, NOISE_ALPHA, self.n_bars or int(len(places) == 1))
+            self._fill(places, ends, pale, NOISE_ALPHA, self.n_bars or int(len(places) == 1))
 
-    def _fill(self, x: np.ndarray, ends: np.ndarray, alpha: float, n_bars: int) -> None:
+    def _fill(self, x: np.ndarray, ends: np.ndarray, colour: Any, alpha: float, n_bars: int) -> None:
         is_known = ~np.isnan(ends).any(axis=0)
         if n_bars:
             style: dict[str, Any] = {"alpha": 1.3 * alpha, "lw": self._width(n_bars), "zorder": 1}
-            self.ax.vlines(x[is_known], *ends[:, is_known], color=self.colour, **style)
+            self.ax.vlines(x[is_known], *ends[:, is_known], color=colour, **style)
         else:
             alpha /= self.n_overlapping**0.4
-            self.ax.fill_between(x[is_known], *ends[:, is_known], color=self.colour, alpha=alpha, linewidth=0)
+            self.ax.fill_between(x[is_known], *ends[:, is_known], color=colour, alpha=alpha, linewidth=0)
 
     @staticmethod
     def _width(n_bars: int) -> float:

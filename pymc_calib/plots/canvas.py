@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
+from matplotlib.patheffects import withStroke
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 MAIN, ACCENT, MUTED = "C0", "C3", "0.6"
@@ -17,7 +18,14 @@ _MOST_DISTINCT_COLOURS = 8
 
 
 def wrapped(text: object, width: int) -> str:
-    """Break a long label into lines, after a space or an underscore where there is one."""
+    """Break a long label into lines, after a comma if that is enough, or else after a space or an underscore."""
+    first, *others = str(text).split(", ")
+    if others and max(map(len, [first, *others])) < width:
+        packed = [first]
+        for part in others:
+            both = f"{packed[-1]}, {part}"
+            packed[-1:] = [both] if len(both) <= width else [f"{packed[-1]},", part]
+        return "\n".join(packed)
     wrapper = textwrap.TextWrapper(width)
     # textwrap breaks only at spaces, so each underscore lends it one.
     lines = wrapper.wrap(str(text).replace("_", "_ ")) if len(str(text)) > width else None
@@ -74,6 +82,13 @@ def legend(axes: np.ndarray, entries: dict[str, Any], *, loc: str = "outside low
 
 def colour_bar(ax: Axes, mappable: Any, label: str = "") -> None:
     ax.figure.colorbar(mappable, ax=ax).set_label(wrapped(label, 36), **LITERAL)
+
+
+def circles_on_map(count: int) -> dict[str, Any]:
+    """Return a style for so many marks. They have the map's own colours, so their edge must show on dark and light."""
+    size = np.clip(5000 / max(count, 1), 2, 36)
+    ring = withStroke(linewidth=size / 18, foreground="white")
+    return {"s": size, "linewidths": size / 50, "edgecolors": "black", "path_effects": [ring]}
 
 
 def colours(count: int) -> Sequence[Any]:

@@ -69,7 +69,7 @@ def variance_split(result: CalibrationCheck, *, figure: FigureBase | None = None
     if len(ends := np.flatnonzero(experiment[1:] != experiment[:-1])) < _MOST_DIVIDERS:
         ax.vlines(ends + 0.5, 0, 1, color="white")
     _observations(result.observations).apply(ax)
-    ax.set_ylabel("share of the mean variance")
+    ax.set_ylabel("share of its variance")
     labels = [f"{source}: {share:.0%}" for source, share in result.variance_share.to_series().items()]
     legend(axes, dict(zip(labels, bands, strict=True)))
     return axes

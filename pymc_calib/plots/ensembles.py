@@ -21,6 +21,7 @@ from pymc_calib.plots.canvas import (
     LITERAL,
     MAIN,
     MUTED,
+    circles_on_map,
     colours,
     evenly,
     flowing_grid,
@@ -96,6 +97,7 @@ def design(
         # Rounding must not drop a run that lies on a bound.
         inside = [own[at].clip(bins[0], bins[-1]) for own in (old, new)]
         axes[at, at].hist(inside, bins, stacked=True, color=[MAIN, ACCENT], alpha=0.6, edgecolor="white")
+        axes[at, at].margins(y=0.4)  # An even design would otherwise fill the panel.
     entries, size = {}, np.clip(1200 / ensemble.n_runs, 1, 14)
     for row, column in below_diagonal(len(names)):
         for label, points, style in (
@@ -216,7 +218,7 @@ def _mean_map(ax: Axes, ensemble: Ensemble, panel: Panel, measured: Measured | N
         with_unit("mean of the runs", panel.unit) + ("; circles: observed" if len(observed) else ""),
         norm=norm,
     )
-    ax.scatter(positions[0], positions[1], c=observed, norm=norm, edgecolors="black")
+    ax.scatter(positions[0], positions[1], c=observed, norm=norm, **circles_on_map(len(observed)))
 
 
 def _against_inputs(

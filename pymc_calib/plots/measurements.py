@@ -23,6 +23,7 @@ HOLLOW: dict[str, Any] = {
     "markeredgewidth": 0.4,
 }
 _MOST_LEGEND_ENTRIES = 8
+_FEWEST_DIGITS, _MOST_DIGITS = 3, 6
 _MANY_REPLICATES = 5  # So many bars at one place would merge into a line, and hide the band.
 
 
@@ -102,18 +103,27 @@ class Measured:
                 )
 
 
-def control_text(space: InputSpace, name: str, value: float, digits: int = 6) -> str:
-    return str(space.categories[name][int(value)]) if name in space.categories else f"{value:.{digits}g}"
+def control_texts(space: InputSpace, name: str, values: np.ndarray) -> list[str]:
+    """Return one control's settings as they were typed or, if they are long, with the digits that tell them apart."""
+    if name in space.categories:
+        return [str(space.categories[name][int(own)]) for own in values]
+    typed = _rounded(values, _MOST_DIGITS)
+    if not np.allclose(typed, values, rtol=1e-9, atol=1e-12 * np.abs(values).max()):
+        shorter = (_rounded(values, digits) for digits in range(_FEWEST_DIGITS, _MOST_DIGITS))
+        typed = next((own for own in shorter if len(set(own)) == len(set(typed))), typed)
+    return [f"{own:g}" for own in typed]
+
+
+def _rounded(values: np.ndarray, digits: int) -> list[float]:
+    return [float(f"{own:.{digits}g}") for own in values]
 
 
 def control_labels(space: InputSpace, names: tuple[str, ...], values: np.ndarray, units: Units) -> list[str]:
-    return [
-        ", ".join(
-            f"{name} = {control_text(space, name, own)} {units.of(name)}".rstrip()
-            for name, own in zip(names, row, strict=True)
-        )
-        for row in values
+    columns = [
+        [f"{name} = {text} {units.of(name)}".rstrip() for text in control_texts(space, name, own)]
+        for name, own in zip(names, values.T, strict=True)
     ]
+    return [", ".join(own[at] for own in columns) for at in range(len(values))]
 
 
 def dot(colour: Any) -> Line2D:

@@ -48,11 +48,13 @@ def bin_edges(scale: Scale, count: int) -> np.ndarray:
     return np.arange(len(scale.ticks) + 1) - 0.5 if len(scale.ticks) else scale.spaced(count + 1)
 
 
-def smoothed_density(scales: Sequence[Scale], draws: Sequence[np.ndarray], n_bins: int) -> np.ndarray:
+def smoothed_density(
+    scales: Sequence[Scale], draws: Sequence[np.ndarray], n_bins: int, blur: float = 1.0
+) -> np.ndarray:
     """Return a kernel estimate of the density on :func:`bin_edges`, per unit of the straightened axes.
 
     It is reflected at the limits, so that a posterior piled on a bound is drawn so. The kernels are narrower
-    than Scott's rule, which would fatten a thin ridge.
+    than Scott's rule, which would fatten a thin ridge; ``blur`` widens them.
     """
     edges = [scale.straightened(bin_edges(scale, n_bins)) for scale in scales]
     points = np.column_stack([scale.straightened(own) for scale, own in zip(scales, draws, strict=True)])
@@ -62,5 +64,5 @@ def smoothed_density(scales: Sequence[Scale], draws: Sequence[np.ndarray], n_bin
     spread = np.where(upper > lower, np.minimum(points.std(axis=0), (upper - lower) / 1.35), 0.0)
     if len(scales) == 2 and spread.all():
         spread *= np.sqrt(max(1 - np.corrcoef(points.T)[0, 1] ** 2, 0))
-    widths = 0.9 * spread * len(points) ** (-1 / (4 + len(scales))) / steps
+    widths = 0.9 * blur * spread * len(points) ** (-1 / (4 + len(scales))) / steps
     return gaussian_filter(counts, np.maximum(widths, 0.5), mode="reflect") / (len(points) * steps.prod())

@@ -28,6 +28,7 @@ from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import Names
 
 _MASSES = (0.9, 0.5)
+_BLURS = (1.7, 1.2)  # Draws are sparse at the outer region's edge, which would otherwise be ragged.
 _BINS = {1: 120, 2: 70}
 _FEWEST_PRIOR_DRAWS = 20
 _MOST_DOTS = 1500
@@ -195,12 +196,12 @@ def _joint(ax: Axes, across: Marginal, up: Marginal, colour: str, is_overlay: bo
         x, y = (scales[at].jittered(draws[at][kept], at) for at in (0, 1))
         ax.scatter(x, y, s=3, color=colour, alpha=0.3, linewidths=0)
         return
-    density = smoothed_density(scales, draws, _BINS[2])
     x, y = (_centres(scale, _BINS[2]) for scale in scales)
-    # Levels come from the draws, since smoothing spreads the mass beyond them.
-    at_draws = interpn((x, y), density, np.column_stack(draws), bounds_error=False, fill_value=None)
-    levels = np.quantile(at_draws, 1 - np.array(_MASSES)) * (1 - 1e-9)
-    for level, alpha in zip(levels, (0.12, 0.3) if is_overlay else (0.3, 0.6), strict=True):
+    for mass, blur, alpha in zip(_MASSES, _BLURS, (0.12, 0.3) if is_overlay else (0.3, 0.6), strict=True):
+        density = smoothed_density(scales, draws, _BINS[2], blur)
+        # The level comes from the draws, since smoothing spreads the mass beyond them.
+        at_draws = interpn((x, y), density, np.column_stack(draws), bounds_error=False, fill_value=None)
+        level = np.quantile(at_draws, 1 - mass) * (1 - 1e-9)
         ax.contourf(x, y, density.T, [level, np.inf], colors=[to_rgba(colour, alpha)])
-    if is_overlay:
-        ax.contour(x, y, density.T, np.unique(levels), colors=colour, linewidths=0.9)
+        if is_overlay:
+            ax.contour(x, y, density.T, [level], colors=colour, linewidths=0.9)

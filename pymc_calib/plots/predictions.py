@@ -20,7 +20,7 @@ from pymc_calib.data.index import OutputIndex
 from pymc_calib.data.messages import warn
 from pymc_calib.data.observations import Observations
 from pymc_calib.models.fit import Fit
-from pymc_calib.plots.bands import BAND_ALPHA, MOST_TICKS, NOISE_ALPHA, Experiments
+from pymc_calib.plots.bands import BAND_ALPHA, MOST_TICKS, NOISE_ALPHA, SHARED, WIDEST_PANEL, Experiments
 from pymc_calib.plots.canvas import LITERAL, MAIN, colours, evenly, grid, legend, wrapped
 from pymc_calib.plots.measurements import HOLLOW, UNNAMED, Measured, dot, legend_sample
 from pymc_calib.plots.panels import MOST_PANELS, Panel, Series, one_each, panels_of
@@ -161,8 +161,8 @@ def prediction(
     sets = np.array_split(shown, math.ceil(len(shown) / _CURVES_PER_ROW) if is_split else 1)
     heights = [2 * len(shown) if panel.is_map else len(sets) for panel in panels]
     n_ticks = len(experiments.labels) if against_controls and len(experiments.varying) > 1 else 0
-    width = max(3.8, 0.4 * n_ticks * (n_ticks <= MOST_TICKS)) + is_split
-    axes = grid(figure, sum(heights), len(quantities), (min(width, 6), 2.9 + 0.3 * (n_ticks > 0)))
+    width = np.clip(experiments.table_width if 0 < n_ticks <= MOST_TICKS else 0, 3.8, WIDEST_PANEL) + is_split
+    axes = grid(figure, sum(heights), len(quantities), (width, 2.9 + 0.3 * (n_ticks > 0)))
     for panel, block in zip(panels, np.split(axes, np.cumsum(heights)[:-1]), strict=True):
         is_here = np.isin(rows, panel.rows)
         is_log = bool(space.log[np.isin(space.index.series, index.series[panel.rows])].all())
@@ -255,7 +255,7 @@ def _name_beside(ax: Axes, labels: list[str]) -> None:
 
 
 def _legend(labels: list[str], probability: float, are_named_beside: bool) -> dict[str, Any]:
-    key, palette = "0.4" if len(labels) > 1 else MAIN, colours(len(labels))
+    key, palette = SHARED if len(labels) > 1 else MAIN, colours(len(labels))
     named = legend_sample([] if are_named_beside else labels)
     return {labels[at]: Line2D([], [], color=palette[at]) for at in named} | {
         UNNAMED: dot(key),

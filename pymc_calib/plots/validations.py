@@ -17,8 +17,8 @@ from pymc_calib.plots.sources import checked_analysis, panels_in
 _MOST_DOTS = 5000
 _ERRORS: dict[str, tuple[str, dict[str, Any]]] = {
     "rmse": ("error", {"color": "black", "zorder": 3, "linewidth": 1}),
-    "gp_rmse": ("from the GPs", {"color": "C0", "linestyle": "--"}),
-    "basis_rmse": ("from the basis", {"color": "C1", "linestyle": ":"}),
+    "gp_rmse": ("from too few runs", {"color": "C0", "linestyle": "--"}),
+    "basis_rmse": ("from too few components", {"color": "C1", "linestyle": ":"}),
 }
 
 

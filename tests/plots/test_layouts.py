@@ -63,6 +63,21 @@ def test_three_controls_are_a_table_and_replicates_stand_side_by_side():
     np.testing.assert_allclose(pd.Series(y).groupby(x.round()).mean(), totals, atol=0.6)
 
 
+@pytest.mark.parametrize("count", [6, 10, 13])
+def test_long_settings_are_rounded_and_stay_apart(count):
+    bounds = {"temperature of the wall": (300, 400), "pressure": (1, 5), "feed": (0.5, 2)}
+    settings = pmc.latin_hypercube(bounds, count, random_seed=0)
+    observations = pmc.Observations(settings["feed"], sd=0.1, controls=settings)
+    axes = drawn(lambda theta: theta[0] * theta[3], observations, bounds, count=20)
+    texts(axes)
+    labels = axes[0, 0].get_xticklabels()
+    shown = [[float(cell) for cell in own.get_text().replace(",", "").split()] for own in labels]
+    np.testing.assert_allclose(np.sort(shown, axis=0), np.sort(settings, axis=0), rtol=5e-3)
+    assert all(len(set(column)) == count for column in np.transpose(shown))
+    boxes = [own.get_window_extent() for own in labels]
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
 def test_curves_at_three_controls_take_rows_of_four():
     settings = SETTINGS.loc[SETTINGS.index.repeat(4)].reset_index(drop=True)
     observations = pmc.Observations(settings["load"] * np.tile(X, 12), sd=0.1, controls=settings)
