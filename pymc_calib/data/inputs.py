@@ -62,6 +62,8 @@ class InputSpace(Frozen):
 
     def find(self, name: str) -> int:
         """Return an input's position, forgiving spaces and letter case where that is unambiguous."""
+        if name in self.names:
+            return self.names.index(name)
         return int(find_names([name], self.names, "input")[0])
 
     def to_unit(self, table: Any, names: Sequence[str] | None = None) -> np.ndarray:

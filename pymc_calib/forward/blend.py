@@ -165,6 +165,9 @@ class Blend(ForwardModel):
     def seconds(self, n_experiments: int) -> float:
         return self._members.seconds(n_experiments)
 
+    def sketch(self) -> ForwardModel:
+        return self._members.sketch_for(self, self._leaders)
+
     def adjoint(
         self, points: np.ndarray, gradients: Sequence[Gaussian], *, hyper: bool
     ) -> tuple[np.ndarray, np.ndarray]:

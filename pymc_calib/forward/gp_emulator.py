@@ -5,7 +5,7 @@
 The latents are the weights w. The components that the basis leaves out are E, with weights of unit variance.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +14,7 @@ import numpy as np
 
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.forward.model import ForwardModel, Gaussian, Marginal, Reducible
+from pymc_calib.forward.sketch import Sketch
 from pymc_calib.gp.basis import Basis, FilledOutputs, principal_components
 from pymc_calib.gp.components import MOST_RUNS_IN_A_PREDICTION, AnyGP, ComponentGPs, shuffled_runs
 from pymc_calib.gp.conditioned import NUGGET, RESIDUAL, VARIANCE, Component, ConditionedGP, covariance_root
@@ -124,6 +125,14 @@ class GPEmulator(ForwardModel):
             old if old and old.hyper.tobytes() == row.tobytes() else self.gps.conditioned(component, row)
             for old, component, row in zip(spare, self.gps.components, self.hyper, strict=True)
         ]
+
+    def sketch(self) -> ForwardModel:
+        return self.sketch_for(self, range(self.n_latents))
+
+    def sketch_for(self, whole: ForwardModel, rows: Iterable[int]) -> ForwardModel:
+        """Return a sketch of ``whole``, whose latents are near those of the processes at ``rows``."""
+        processes = [own for row in rows if isinstance(own := self._processes[row], ConditionedGP)]
+        return Sketch(whole, processes) if processes else whole
 
     def _rows(self) -> Iterator[tuple[Component, np.ndarray]]:
         return zip(self.gps.components, self.hyper, strict=True)

@@ -181,6 +181,10 @@ class ForwardModel(ABC):
         """Estimate the time of :meth:`moments` for one set, from sizes alone: a clock would make draws unrepeatable."""
         return 0.0
 
+    def sketch(self) -> "ForwardModel":
+        """Return a quicker model of the same latents, whose moments are near these. It only guides a sampler."""
+        return self
+
     def at(self, hyper: np.ndarray) -> "ForwardModel":
         """Return the same model at other hyperparameters."""
         return self

@@ -90,6 +90,9 @@ class Wrapper(ForwardModel):
         factoring = 0.0 if self.has_fixed_basis else n_experiments * (1e-5 + 4e-8 * self.basis.size)
         return factoring + sum(member.seconds(n_experiments) for member in self.members)
 
+    def sketch(self) -> Self:
+        return self._of([member.sketch() for member in self.members])
+
     def with_runs(self, points: np.ndarray) -> Self:
         return self._of([member.with_runs(points) for member in self.members])
 

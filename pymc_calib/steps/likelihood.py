@@ -1,5 +1,6 @@
 """All that the samplers know of an emulator's likelihood: its cached value, its blocks, and what it costs."""
 
+import copy
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -101,6 +102,14 @@ class Part:
         if (experiments := changed.points.any(axis=1)).any():
             return blocks, Role.INPUT_OF_ALL if experiments.all() else Role.INPUT_OF_SOME
         return blocks, Role.SEEN if is_changed.any() else Role.UNSEEN
+
+
+def sketch_of(likelihood: Likelihood) -> Likelihood:
+    """Return one that is near it and may be quicker, if its forward model is fixed."""
+    sketch = copy.copy(likelihood)
+    if likelihood.observed and not likelihood.unpack(np.zeros(likelihood.size)).hyper.size:
+        sketch.forward = likelihood.forward.sketch()
+    return sketch
 
 
 def seconds_per_point(likelihoods: Sequence[Likelihood]) -> float:

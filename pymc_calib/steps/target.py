@@ -1,5 +1,6 @@
 """A model flattened for the samplers: its log density as a function of one vector, the *position*."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.simulators.pymc_private import DirectFunction
 from pymc_calib.simulators.simulator import simulators_behind
 from pymc_calib.steps.learned import SECONDS_PER_POINT, Learned, LearnedPart
-from pymc_calib.steps.likelihood import Part, seconds_per_point
+from pymc_calib.steps.likelihood import Part, seconds_per_point, sketch_of
 from pymc_calib.steps.tape import Tape, UnsupportedError
 
 type Point = Mapping[str, np.ndarray]
@@ -87,6 +88,14 @@ class Target:
             return
         self._gates = [self.compile([total(gate.values())]) for gate in gates if gate]
         self._function = self.compile(self._outputs(model, terms, total(last.values()), inputs))
+
+    @cached_property
+    def sketch(self) -> "Target":
+        """The same target with the forward models' sketches."""
+        new = copy.copy(self)
+        new.likelihoods = [*map(sketch_of, self.likelihoods)]
+        new.seconds_per_point += seconds_per_point(new.likelihoods) - seconds_per_point(self.likelihoods)
+        return new
 
     def _taped(self, model: pm.Model, terms: Terms, inputs: list[Variable]) -> Tape | None:
         """Return the graph as a tape, if it can be one. That indexes by no variable, so it needs no gate."""

@@ -13,12 +13,14 @@ from pymc_calib.steps.mixture import Mixture, fit_mixture
 from pymc_calib.steps.moves.base import Move
 from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, to_scores
 from pymc_calib.steps.population import fallback_variances, mutate, search
+from pymc_calib.steps.sieve import Sieve
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
 from pymc_calib.steps.warm_up import Phase, extended, without_start
 
 _MOST_COORDINATES = 20  # Independent proposals fail in many dimensions, where trajectories take over.
 _TARGET_LOCAL_ACCEPTANCE = 0.2  # Near a random walk's best.
+_SETTLING = 0.985  # The running mean of the batch remembers about the last quarter of a default warm-up.
 _LOCAL_SHARE_WHEN_EASY = 0.25  # If the smallest batch is enough, the mixture fits and local moves add little.
 _REMEMBERED_PER_ITERATION = 4  # So that a large batch does not crowd earlier iterations out of the history.
 _REFERENCE_SHARE = 0.04  # Some proposals always come from the whole prior, so that no region is out of reach.
@@ -28,9 +30,11 @@ _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04
 # An iteration takes about this long besides its batch. Beyond it, a fresh point costs more than it is worth.
 _OVERHEAD = 2e-3
 # A move that is alone makes several iterations from one batch: one of about so many seconds, if that spares calls.
-_STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.02, 64, 8
+_STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.04, 64, 8
 # If a batch takes less, fitting an unchanged posterior again costs more than it could save.
 _EASY_SECONDS = 6e-4
+# A sketch is tried if a point takes so many seconds, and it takes under this share of them.
+_WORTH_SKETCHING, _SKETCH_SHARE, _POINTS_TO_COMPARE = 3e-5, 0.5, 100
 
 
 def joint_coordinates(survey: Survey) -> np.ndarray:
@@ -54,11 +58,13 @@ class JointMove(Move):
     and crosses between modes.
 
     ``reference`` covers the prior, and ``fitted`` the posterior. ``stuck`` is the recent share of iterations that
-    reached no fresh point. These and all the points that it keeps are on the scale of ``scale.py``, for the coordinates
+    reached no fresh point. ``batch`` jumps whenever one does not, so after warm-up its running mean, ``settled``,
+    takes its place. The mixtures and all the points that it keeps are on the scale of ``scale.py``, for the coordinates
     at ``bounded``.
 
     Where nothing else changes the position, the move ``is_alone``, and one batch serves a stretch of iterations.
     ``ahead`` has a row for the last iteration and for each that is to come: its point, log density and acceptance.
+    If it has a ``sieve`` as well, it learns from the target's sketch, and evaluates only the proposals that pass.
     """
 
     name = "joint"
@@ -75,6 +81,8 @@ class JointMove(Move):
     bounded: np.ndarray = stored("bounded", default_factory=lambda: np.empty(0, dtype=int))
     is_alone: bool = stored("is_alone", default=False)
     ahead: np.ndarray = stored("ahead", default_factory=lambda: np.empty((0, 0)))
+    settled: float | None = stored("settled", default=None)
+    sieve: Sieve | None = stored("sieve", default=None)
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
@@ -84,8 +92,21 @@ class JointMove(Move):
         if len(others := np.setdiff1d(survey.smooth, own)):
             moved = state.moved(others, rng.normal(survey.centres[others], survey.scales[others] / 2))
             state = moved if moved.logp > -math.inf else state
-        if not (size := len(own)):
+        if not len(own):
             return state, []
+        move = None
+        if covers_all(state, own) and seconds > _WORTH_SKETCHING:
+            sketch = _sketched(state)
+            if sketch.target.seconds_per_point < _SKETCH_SHARE * seconds and sketch.logp > -math.inf:
+                move = cls._searched(sketch, survey, own, rng)._with_sieve(state, rng)
+        move = move or cls._searched(state, survey, own, rng)
+        point = move.population[rng.integers(len(move.population))]
+        moved = state.moved(own, from_scores(point, move.bounded)[0])
+        return moved if moved.logp > -math.inf else state, [move]
+
+    @classmethod
+    def _searched(cls, state: State, survey: Survey, own: np.ndarray, rng: np.random.Generator) -> Self:
+        size, seconds = len(own), state.target.seconds_per_point
         bounded = np.flatnonzero(state.target.is_bounded[own])
         centres, scales = ends_as_scores(survey.centres[own], survey.scales[own], bounded)
         reference = Mixture.single(centres, np.diag(scales**2))
@@ -102,8 +123,16 @@ class JointMove(Move):
         batch, history = max(fewest, min((1.0 if is_alone else 3.0) * size, most)), np.empty((0, size))
         move = cls(own, population, reference, fitted, history, batch, [fewest, most], is_costly)
         move.bounded, move.is_alone = bounded, is_alone
-        moved = state.moved(own, from_scores(population[rng.integers(len(population))], bounded)[0])
-        return moved if moved.logp > -math.inf else state, [move]
+        return move
+
+    def _with_sieve(self, state: State, rng: np.random.Generator) -> Self | None:
+        """Return this move, which searched the sketch, unless that is too far from the target of ``state``."""
+        points = rng.choice(self.population, _POINTS_TO_COMPARE)
+        logp = [
+            _log_densities(own, self.coordinates, self.bounded, points) for own in (_sketched(state), state)
+        ]
+        self.sieve = Sieve.of(*(logp - self._mixture.log_density(points)))
+        return self if self.sieve else None
 
     def __post_init__(self) -> None:
         self._mixture = self.fitted.joined(self.reference, _REFERENCE_SHARE)
@@ -128,13 +157,17 @@ class JointMove(Move):
             state = moved
         return state, acceptance
 
+    def _count(self, phase: Phase) -> int:
+        return round(self.batch if phase.rate or self.settled is None else self.settled)
+
+    def _guide(self, state: State) -> State:
+        return _sketched(state) if self.sieve and self.is_alone else state
+
     def _stretch(self, state: State, phase: Phase, rng: np.random.Generator) -> np.ndarray:
         """Run through one batch, and return a row for each of its iterations."""
-        mixture, count = self._mixture, round(self.batch)
-        seconds, most = (
-            count * state.target.seconds_per_point,
-            _MOST_IN_WARM_UP if phase.rate else _MOST_IN_A_STRETCH,
-        )
+        mixture, count, guide = self._mixture, self._count(phase), self._guide(state)
+        seconds = count * guide.target.seconds_per_point
+        most = _MOST_IN_WARM_UP if phase.rate else _MOST_IN_A_STRETCH
         length = max(1, min(int(_STRETCH_BUDGET / seconds), most)) if self.is_alone else 1
         start = to_scores(here := state.position[None, self.coordinates], self.bounded)
         local = self._local_proposals(start, 1 + count // 5, rng)
@@ -142,16 +175,22 @@ class JointMove(Move):
         rows, log_jacobians = from_scores(points, self.bounded)
         rows[:1] = here
         if self.is_alone:
-            logp = state.logp_many(self.coordinates, rows)
+            logp = guide.logp_many(self.coordinates, rows)
         else:
             logp = np.append(state.logp, state.logp_many(self.coordinates, rows[1:]))
-        visited = _visited(logp + log_jacobians - mixture.log_density(points), rng)
-        accepted, stops = np.diff(visited) > 0, visited[n_local + count :: count]
+        to_weights = log_jacobians - mixture.log_density(points)
+        visited = _visited(logp + to_weights, rng)
+        accepted = np.diff(visited) > 0
         acceptances = accepted[n_local:].reshape(length, count).mean(axis=1)
         if phase.rate:
             self._adapt(phase.rate, accepted[:n_local], seconds, acceptances == 0)
             stride = 1 + count // _REMEMBERED_PER_ITERATION
             self.history = extended(self.history, points[visited[(len(visited) - 1) % stride :: stride]])
+        if self.sieve and self.is_alone:
+            passes, log_chances = self.sieve.sift(logp + to_weights, length, phase.rate, rng)
+            logp[passes] = state.logp_many(self.coordinates, rows[passes])
+            visited = _visited(np.where(passes, logp + to_weights - log_chances, -math.inf), rng)
+        stops = visited[n_local + count :: count]
         return np.column_stack([rows[stops], logp[stops], acceptances])
 
     def _local_proposals(self, start: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -171,16 +210,19 @@ class JointMove(Move):
         patience = 0.2 if self.is_costly else min(0.03 * max(seconds / _OVERHEAD, 1.0), 0.2)
         batch = self.batch * math.exp(min(max(rate, 0.3) * (is_stuck - patience).sum(), 1.0))
         self.batch = min(max(batch, self.batch_range[0]), self.batch_range[1])
+        settled = self.settled or self.batch
+        self.settled = settled + (1 - _SETTLING ** len(is_stuck)) * (self.batch - settled)
         self.stuck += 0.05 * float((is_stuck - self.stuck).sum())
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """The population keeps every mode in view, and the history adds how they shift with the hyperparameters."""
+        state = self._guide(state)
         if self.is_alone and self.batch * state.target.seconds_per_point <= _EASY_SECONDS:
             return
         log_densities = partial(_log_densities, state, self.coordinates, self.bounded)
         logp = log_densities(self.population)
         if (alive := logp > -math.inf).any():
-            points, moves = self.population[alive], 1 + len(self.coordinates) // 2
+            points, moves = self.population[alive], 1 + len(self.coordinates) // (3 if self.is_alone else 2)
             self.population = mutate(
                 log_densities, self._mixture, points, logp[alive], self.step, moves, rng
             )[0]
@@ -188,6 +230,10 @@ class JointMove(Move):
         points = np.vstack([self.population, self.history])
         self.fitted = fit_mixture(points, fallback_variances(self.reference), rng)
         self.__post_init__()
+
+
+def _sketched(state: State) -> State:
+    return State(state.target.sketch, state.position)
 
 
 def _log_densities(

@@ -1,0 +1,48 @@
+"""Sparing the exact density of proposals that the target's sketch says would be rejected.
+
+A proposal x passes with a chance a(x) that the sketch sets, and is otherwise rejected. An independence sampler that
+divides its weights by a(x) is exact, however wrong the sketch (Tierney, 1994).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pymc_calib.steps.memory import stored
+
+_FEWEST_PASSING = 4.5  # In an iteration. Hardly any then goes without a proposal.
+_LARGEST_ERROR = (
+    1.3  # The sd of a sketch's error in the log density, beyond which too many would have to pass.
+)
+_LOG_LEAST_CHANCE = math.log(0.01)  # Where the sketch is far too low, a chain still gets in.
+
+
+@dataclass(eq=False)
+class Sieve:
+    """A proposal whose sketched log weight reaches ``level`` always passes, and about ``passing`` do in an iteration."""
+
+    level: float = stored("level")
+    passing: float = stored("passing")
+
+    @classmethod
+    def of(cls, sketched: np.ndarray, exact: np.ndarray) -> Self | None:
+        """Return one for these log weights of some points of the posterior, unless the sketch is too far off."""
+        if not (error := float(np.std(exact - sketched))) < _LARGEST_ERROR:
+            return None
+        return cls(float(np.median(sketched)), _FEWEST_PASSING * math.exp(error**2))
+
+    def sift(
+        self, sketched: np.ndarray, n_iterations: int, rate: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return which points pass, and the log of each one's chance. The first is the chain's own, and passes.
+
+        Then the level adapts, at the ``rate``.
+        """
+        excess = np.minimum(sketched - self.level, 0.0)
+        log_chances = np.maximum(excess, _LOG_LEAST_CHANCE)
+        passes = log_chances + rng.exponential(size=len(sketched)) > 0
+        passes[0] = True
+        self.level += 2 * rate * min(float(np.exp(excess[1:]).sum()) / n_iterations / self.passing - 1, 1.0)
+        return passes, log_chances
