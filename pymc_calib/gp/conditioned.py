@@ -126,13 +126,15 @@ class ConditionedGP:
             cross = self._whitened_cross(points)
             mean, explained = cross @ self._whitened, np.vecdot(cross, cross)
         variance = self._kernel.unwarped.diagonal(self.hyper[VARIANCE], warped) - explained
-        return mean, variance.clip(min=0) + nugget_of(self.hyper)
+        return mean, np.maximum(variance, 0.0) + nugget_of(self.hyper)
 
     def _suits_tiles(self, points: np.ndarray) -> bool:
         return len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE
 
     def _moments_by_tiles(self, points: np.ndarray) -> np.ndarray:
         """Return the mean at each of the warped ``points``, and the variance that the runs explain."""
+        if len(points) <= _FEWEST_POINTS_PER_CHUNK:
+            return whitened_products(self._factor.T, self._cross_by_run(points), self._whitened)
         crosses = (self._cross_by_run(points[chunk]) for chunk in _chunks(len(points), len(self._whitened)))
         return np.hstack([whitened_products(self._factor.T, cross, self._whitened) for cross in crosses])
 
