@@ -132,7 +132,7 @@ class GPEmulator(ForwardModel):
     def sketch_for(self, whole: ForwardModel, rows: Iterable[int]) -> ForwardModel:
         """Return a sketch of ``whole``, whose latents are near those of the processes at ``rows``."""
         processes = [own for row in rows if isinstance(own := self._processes[row], ConditionedGP)]
-        return Sketch(whole, processes) if processes else whole
+        return Sketch(whole, processes) if len(processes) == whole.n_latents else whole
 
     def _rows(self) -> Iterator[tuple[Component, np.ndarray]]:
         return zip(self.gps.components, self.hyper, strict=True)

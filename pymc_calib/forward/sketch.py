@@ -14,7 +14,7 @@ _N_PROBES = 64
 
 
 class Sketch(ForwardModel):
-    """Each latent of ``whole`` has the mean of one of the ``processes``, and a multiple of the first one's covariance."""
+    """Each latent of ``whole`` has the mean of one of the ``processes``, and a multiple of the first's covariance."""
 
     def __init__(self, whole: ForwardModel, processes: Sequence[ConditionedGP]) -> None:
         super().__init__(whole.inputs, whole.outputs, whole.basis)

@@ -21,7 +21,7 @@ _LOG_LEAST_CHANCE = math.log(0.01)  # Where the sketch is far too low, a chain s
 
 @dataclass(eq=False)
 class Sieve:
-    """A proposal whose sketched log weight reaches ``level`` always passes, and about ``passing`` do in an iteration."""
+    """A proposal whose sketched log weight reaches ``level`` always passes. About ``passing`` do in an iteration."""
 
     level: float = stored("level")
     passing: float = stored("passing")
