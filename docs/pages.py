@@ -63,5 +63,5 @@ def shrunk(picture: str) -> str:
     """Return a base64 PNG in 256 colours, at about a third of its size."""
     image = Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")
     file = io.BytesIO()
-    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(file, "png", optimize=True)
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1).save(file, "png", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
