@@ -9,7 +9,7 @@ from pymc_calib.data.messages import listed
 from pymc_calib.data.names import match_names
 from pymc_calib.models.abc.record import term_records
 from pymc_calib.models.fit import stored_names
-from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
+from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE
 
 # For each kind that leaves a record in its result, a function that finds the names of those records. An earlier kind
 # wins. A result with no record is of the kind "model".

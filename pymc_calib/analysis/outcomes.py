@@ -41,7 +41,7 @@ class Targets(NamedTuple):
 def among_experiments(fit: Fit, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows of some unit controls among the observed and the new experiments, and the new ones."""
     observed = fit.calibration.aligned.unit_controls
-    same = (np.abs(unit[:, None] - observed) <= _SAME_CONTROLS).all(axis=-1)
+    same = (np.abs(unit[:, None] - observed[: fit.n_own_experiments]) <= _SAME_CONTROLS).all(axis=-1)
     is_new = same.sum(axis=1) != 1
     varying = [name for name, values in fit.parameters.items() if values.shape[-1] > 1]
     if varying and is_new.any():

@@ -101,6 +101,10 @@ class Constraint:
     def __and__(self, other: "Constraint") -> "Constraint":
         return Constraint([*self.conditions, *other.conditions])
 
+    def including(self, other: "Constraint") -> "Constraint":
+        """As ``&``, without the conditions that it has already."""
+        return self & Constraint([own for own in other.conditions if own not in self.conditions])
+
     def __iter__(self) -> Iterator["Constraint"]:
         return (Constraint([own]) for own in self.conditions)
 

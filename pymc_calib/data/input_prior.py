@@ -43,7 +43,11 @@ class InputPrior:
     joint: JointDensity | None = None
 
     def following(
-        self, draws: Mapping[str, np.ndarray], bounds: Mapping[str, tuple[float, float]] | None = None
+        self,
+        draws: Mapping[str, np.ndarray],
+        bounds: Mapping[str, tuple[float, float]] | None = None,
+        *,
+        with_halves: bool = False,
     ) -> "InputPrior":
         """Return it with some inputs distributed as a posterior's joint ``draws``, within any narrower ``bounds``."""
         inputs, names = self.inputs, [name for name, own in draws.items() if np.ptp(own)]
@@ -63,6 +67,10 @@ class InputPrior:
             ]
             unit, ends = (inputs.values_to_unit(own, names) for own in (points, ends))
             joint = JointDensity.fit(names, unit, ends, np.array(is_label))
+            parts = np.array_split(unit, 2) if with_halves else []
+            joint = replace(
+                joint, halves=[JointDensity.fit(names, own, ends, joint.is_label) for own in parts]
+            )
         if correlation is not None:
             is_kept = ~np.isin(inputs.names, list(draws))
             correlation = np.where(np.outer(is_kept, is_kept), correlation, np.eye(len(is_kept)))

@@ -23,7 +23,8 @@ class JointDensity:
 
     An input lies between its ``ends`` (2, inputs). If it ``is_warped``, its score is the normal quantile of its place
     there, so that a uniform input is exactly normal and no mass leaks past a bound. Otherwise it is its own score. One
-    that ``is_label`` takes a few values only, and each component has one of them.
+    that ``is_label`` takes a few values only, and each component has one of them. ``halves`` may be the same fit
+    to the first and to the last half of the draws, which show how well those define it.
     """
 
     names: Sequence[str]
@@ -32,6 +33,7 @@ class JointDensity:
     is_label: np.ndarray
     mixture: NormalMixture
     n_draws: int
+    halves: Sequence["JointDensity"] = ()
 
     @classmethod
     def fit(
@@ -53,7 +55,7 @@ class JointDensity:
         """Return the marginal density of some of the inputs."""
         at = [self.names.index(name) for name in names]
         own = self.ends[:, at], self.is_warped[at], self.is_label[at], self.mixture.marginal(at)
-        return JointDensity(list(names), *own, self.n_draws)
+        return JointDensity(list(names), *own, self.n_draws, [half.of(names) for half in self.halves])
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         scores = _scores(points, self.ends, self.is_warped)
@@ -104,6 +106,7 @@ class JointDensity:
     @classmethod
     def from_record(cls, record: Record) -> "JointDensity":
         own: Record = record | {"mixture": NormalMixture(**record["mixture"])}
+        own["halves"] = [cls.from_record(half) for half in record.get("halves", ())]
         return cls(**own)
 
 

@@ -1,27 +1,32 @@
 """Adding a fitted emulator and its observations to a PyMC model: the variables, the record and the likelihood."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from pymc_calib.data.constraints import Constraint
 from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.model import ForwardModel
+from pymc_calib.models.batches import Batch, Batches, inner_model
+from pymc_calib.models.earlier import Plan
 from pymc_calib.models.error_choice import choose_errors, refuse_unspread, with_shifts
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
+from pymc_calib.models.graphs import start_where
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import Likelihood, LikelihoodOp, digest
 from pymc_calib.models.negligible import has_negligible_variance
 from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
-from pymc_calib.models.parameters import add_parameters
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
+from pymc_calib.models.stored_priors import stored_error_priors
 from pymc_calib.storage.records import Record
+
+# The record holds each of them, and a move to another refactors every component.
+MOST_SAVED_DRAWS = 200
 
 
 def add_variables(
@@ -29,24 +34,30 @@ def add_variables(
     draws: Draws,
     priors: Priors,
     observed: ObservationModel | None = None,
-    given: Mapping[str, Any] | None = None,
+    given: Batches | None = None,
     region: Region | None = None,
     *,
     is_sampled: bool,
     may_add_process: bool = False,
+    is_settled: bool = False,
     units: Units | None = None,
 ) -> None:
-    """Add the variables, the record and the likelihood. Sampled hyperparameters start at the one of the ``draws``."""
+    """Add the variables, the record and the likelihood. Sampled hyperparameters start at the one of the ``draws``.
+
+    If ``observed`` ``is_settled``, as an earlier result's is, the data are not asked about its errors again.
+    """
     forward, hyper = draws.forward.at(draws.table[0]), Hyperparameters(model, priors)
-    points, stored = (
-        add_parameters(model, observed, given, region)
+    points, stored, origins = (
+        (given or Batches(Batch(None))).add(model, observed, region or Region())
         if observed
-        else (None, {"parameters": {}, "prior_draws": {}})
+        else (None, {"parameters": {}, "prior_draws": {}}, {})
     )
-    if observed:
+    if observed and not is_settled:
         observed = _with_errors(
             observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
         )
+    if observed:
+        origins["errors"] = stored_error_priors(priors)
         if observed.merging and points is not None:
             points = points.reshape((observed.n_experiments, -1))[observed.merging.anchors].ravel()
     pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
@@ -65,8 +76,8 @@ def add_variables(
     comparison = observed.to_record() if observed else None
     record = {"emulation": emulation, "comparison": comparison, "hyperparameters": hyper.sources, **stored}
     version = max(forward.format_version, observed.format_version if observed else 1)
-    attach_record(record, version=2 if "region" in record else version)
-    attach_notes(forward, observed, record, units or Units(), treatment)
+    attach_record(record, version=2 if record.keys() & {"region", "batches"} else version)
+    attach_notes(forward, observed, record, units or Units(), treatment, origins)
     if not is_sampled:
         pm.Data("calib_modular", np.array(1))
     if forward.interpolates_smoothly:
@@ -85,6 +96,30 @@ def add_variables(
             likelihood.is_all_but_exact = has_negligible_variance(forward, observed)
         operation = LikelihoodOp(likelihood, {key: digest(own) for key, own in parts.items()})
         pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])
+
+
+def add_earlier_terms(model: pm.Model, plan: Plan) -> None:
+    """Add the likelihood of each earlier calibration that was not pooled, in a model of its own."""
+    for fit, batches, priors in plan.terms:
+        region = Region(batches.first.stated, Constraint(fit.region.get("found", ())))
+        with inner_model(model) as inner:
+            add_variables(
+                inner,
+                fit.draws.thinned(MOST_SAVED_DRAWS),
+                priors,
+                fit.calibration,
+                batches,
+                region,
+                is_sampled=False,
+                is_settled=True,
+                units=fit.units,
+            )
+    walls = [pt.eq(own, 0) for own in model.root.potentials if own.name.endswith("calib_bounds")]
+    if walls and (plan.terms or plan.batches.later):
+        start_where(
+            model.root,
+            {"the parameters, under the bounds and constraints of both calibrations,": pt.all(walls)},
+        )
 
 
 def _with_errors(

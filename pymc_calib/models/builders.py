@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,13 +18,15 @@ from pymc_calib.data.constraints import ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.observations import Observations
+from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
-from pymc_calib.models.assembly import add_variables
+from pymc_calib.models.assembly import MOST_SAVED_DRAWS, add_earlier_terms, add_variables
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
-from pymc_calib.models.earlier import with_earlier
+from pymc_calib.models.earlier import Simulation, plan_for
+from pymc_calib.models.earlier_overlap import are_of_one_simulator
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import Fit, FittedEmulator, read_fit, stored_names
 from pymc_calib.models.merging import merging_for
@@ -35,9 +38,6 @@ from pymc_calib.models.training import MOST_RUNS_SAMPLED, checked_priors, train
 from pymc_calib.simulators.batches import AnySimulator
 
 type Treatment = Literal["auto", "sampled", "mode"]
-
-# The record holds each of them, and a move to another refactors every component.
-_MOST_SAVED_DRAWS = 200
 
 
 def emulator_model(
@@ -164,7 +164,8 @@ def calibration_model(
         expression of the enclosing model, with one value or one for each experiment. Priors are cut to the
         bounds. The other inputs are uniform on their bounds, or in the logarithm if they are ``log_inputs``.
         An earlier result, in place of the dict or as some of its values, is the joint prior of the parameters that
-        it shares by name, with their correlations and modes.
+        it shares by name. The posterior is that of both sets of observations. If the simulator is the same, the
+        earlier observations join the new ones, and the result holds both.
     constraint
         A function from a mapping of the inputs' names to their values, to true or false, such as
         ``lambda p: p["a"] + p["b"] < 1``. The prior is zero where it is false in any experiment. Write it with
@@ -213,9 +214,10 @@ def calibration_model(
                 "Ensemble from run_ensemble."
             )
         with _enclosing(name) as model:
-            add_simulator(
+            plan = add_simulator(
                 model, ensemble, description, observations, discrepancy, priors, parameters, constraint
             )
+            add_earlier_terms(model, plan)
         return model if name is None else model.parent
     if named := _named(**vars(description)):
         raise ValueError(f"{listed(named)} is for a simulator. Runs have their own: give it to Ensemble.")
@@ -228,12 +230,16 @@ def calibration_model(
     finest = runs._levels()[-1]
     inputs, outputs = finest.inputs, finest.output_space
     # These come first, so that a mistake in them is reported before the emulator is trained.
-    aligned = align(observations, inputs, outputs)
+    aligned, known = align(observations, inputs, outputs), runs._units if saved is None else saved.units
+    new = Simulation(inputs, known, partial(_outputs_if_same, finest), is_emulated=True)
+    plan = plan_for(parameters, observations, discrepancy, priors, new, name)
+    discrepancy, priors, parameters = plan.discrepancy, plan.priors, plan.batches.first.given
+    if plan.observations is not observations:
+        observations, aligned = plan.observations, align(plan.observations, inputs, outputs)
     refuse_if_needed(ensemble._levels()[-1] if isinstance(ensemble, Ensemble) else finest, finest, aligned)
     refuse_survivors(finest, aligned)
-    region = Region.of(runs, constraint, is_published=priors.is_published)
+    region = Region.of(runs, constraint, plan.batches.first.stated, is_published=priors.is_published)
     bias, has_process = read_discrepancy(discrepancy, aligned, outputs, is_published=priors.is_published)
-    parameters = with_earlier(parameters, inputs, aligned.control_names, observations, name)
     n_free = (
         len(inputs.names)
         - len(aligned.control_names)
@@ -252,7 +258,7 @@ def calibration_model(
     if not priors.is_published:
         refuse_lone_run(draws.forward, aligned)
     observed = ObservationModel(draws.forward, observations, aligned, bias, priors.discarded_components, form)
-    if _may_merge(observed, parameters):
+    if _may_merge(observed, parameters) and not plan.batches.later:
         observed = replace(observed, merging=merging_for(draws.forward, observed.aligned, observed.readout))
     observed.merged.check()
     with _enclosing(name) as model:
@@ -261,13 +267,19 @@ def calibration_model(
             draws,
             priors,
             observed,
-            parameters,
+            plan.batches,
             region,
             is_sampled=is_sampled,
             may_add_process=has_process is None,
-            units=runs._units if saved is None else saved.units,
+            units=known,
         )
+        add_earlier_terms(model, plan)
     return model if name is None else model.parent
+
+
+def _outputs_if_same(runs: Ensemble, earlier: Fit) -> OutputSpace | None:
+    is_same = earlier.runs is not None and are_of_one_simulator(runs, earlier.runs._levels()[-1])
+    return runs.output_space if is_same else None
 
 
 def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
@@ -348,7 +360,7 @@ def _reuse(saved: Fit, **options: Any) -> Draws:
         raise ValueError(
             f"{listed(given)} cannot be changed in a fitted emulator. Leave it out, or pass the Ensemble."
         )
-    return saved.draws.thinned(_MOST_SAVED_DRAWS)
+    return saved.draws.thinned(MOST_SAVED_DRAWS)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from pymc_calib.gp.evidence import LogDensities, log_evidence
 from pymc_calib.models.error_form import ErrorForm
 from pymc_calib.models.graphs import check_fits, static_shape
 from pymc_calib.models.observation_model import ObservationModel
+from pymc_calib.models.parameters import batches_of
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
 from pymc_calib.storage.records import Record
@@ -161,16 +162,23 @@ class Unknowns:
         )
         self._known = np.zeros((observed.n_experiments, len(inputs.names)))
         self._known[:, [inputs.find(name) for name in aligned.control_names]] = aligned.unit_controls
-        self._sampled: dict[str, slice] = {}
-        self.size = 0
-        for name, source in parameters["parameters"].items():
-            if isinstance(source, str):
-                self._sampled[name] = slice(self.size, self.size + math.prod(static_shape(variables[source])))
-                self.size = self._sampled[name].stop
-            else:
-                self._known[:, inputs.find(name)] = inputs.values_to_unit(source.reshape(-1, 1), [name])[:, 0]
+        self._sampled: list[tuple[slice, str, slice]] = []
+        self.size, spans = 0, dict[str, slice]()
+        for rows, sources in batches_of(parameters, observed.n_experiments):
+            for name, source in sources.items():
+                if not isinstance(source, str):
+                    self._known[rows, inputs.find(name)] = inputs.values_to_unit(
+                        source.reshape(-1, 1), [name]
+                    )[:, 0]
+                    continue
+                if source not in spans:
+                    spans[source] = slice(self.size, self.size + math.prod(static_shape(variables[source])))
+                    self.size = spans[source].stop
+                self._sampled.append((rows, name, spans[source]))
         draws = {name: _evened(own) for name, own in parameters["prior_draws"].items() if len(own) > 1}
-        self._prior = InputPrior(inputs, (region.stated & region.found).on(self._sampled), draws)
+        self._prior = InputPrior(
+            inputs, (region.stated & region.found).on([own[1] for own in self._sampled]), draws
+        )
 
     def violation(self, quantiles: np.ndarray) -> np.ndarray:
         """Return 0 for each set that lies within the region, where alone the emulator is to be believed."""
@@ -178,8 +186,8 @@ class Unknowns:
 
     def __call__(self, quantiles: np.ndarray) -> np.ndarray:
         unit = np.repeat(self._known[None], len(quantiles), axis=0)
-        for name, at in self._sampled.items():
-            unit[..., self._prior.inputs.find(name)] = self._prior.marginal(quantiles[:, at], name)
+        for rows, name, at in self._sampled:
+            unit[:, rows, self._prior.inputs.find(name)] = self._prior.marginal(quantiles[:, at], name)
         return unit
 
 

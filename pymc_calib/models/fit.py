@@ -1,6 +1,7 @@
 """What a result carries besides its draws, and reading it back."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -22,7 +23,7 @@ from pymc_calib.forward.recipes import restore
 from pymc_calib.models.direct.fresh import remembered_simulator
 from pymc_calib.models.direct.outputs import SimulatedDraws
 from pymc_calib.models.observation_model import ObservationModel
-from pymc_calib.models.parameters import prior_of
+from pymc_calib.models.parameters import batches_of, prior_of
 from pymc_calib.models.region import announced
 from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.simulators.linked import Reading
@@ -35,6 +36,7 @@ SMOOTH_FLAG = "calib_smooth"
 # Before the name of a stochastic simulator's likelihood. Such a record is no part of a checkpoint's model either.
 TERM_RECORD = "calib_record_of_"
 NOTES = "calib_notes"  # Nor is this one, which has the units.
+EARLIER = "calib_earlier"  # Names the models within a model that hold what is an earlier result's alone.
 _WORDS_PER_ROW = 256
 
 
@@ -70,7 +72,8 @@ class Fit:
 
     Each source is a variable's name in ``posterior``, or fixed values. ``observed`` is None for an emulator.
     ``forward`` gives the spaces and the basis, and :attr:`draws` the predictions. ``calling`` is empty unless the
-    simulator itself was called.
+    simulator itself was called. ``batches`` are earlier experiments with parameters of their own, and ``origins`` say
+    how to rebuild the priors.
     """
 
     forward: ForwardModel
@@ -82,6 +85,8 @@ class Fit:
     region: Record = field(default_factory=dict)
     calling: Record = field(default_factory=dict)
     units: Units = field(default_factory=Units)
+    batches: Sequence[Record] = ()
+    origins: Record = field(default_factory=dict)
 
     @classmethod
     def of(cls, forward: ForwardModel, units: Units) -> "Fit":
@@ -189,6 +194,11 @@ class Fit:
         """The parameters as the likelihood saw them, before any was spread over a region in which runs fail."""
         return self.parameter_sources | self.region.get("emulated", {})
 
+    @property
+    def n_own_experiments(self) -> int:
+        """How many of the experiments, the leading ones, :attr:`parameters` are those of."""
+        return self.calibration.n_experiments - sum(own["count"] for own in self.batches)
+
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """Each input that is not a control, (chain, draw, 1 or experiments), in its units or as a category's code."""
@@ -203,11 +213,12 @@ class Fit:
         inputs, aligned = self.forward.inputs, self.calibration.aligned
         points = np.empty((*self.shape, self.calibration.n_experiments, len(inputs.names)))
         points[..., [inputs.find(name) for name in aligned.control_names]] = aligned.unit_controls
-        for name, source in self.emulated_sources.items():
-            values = self.values(source).reshape(*self.shape, -1)
-            points[..., inputs.find(name)] = inputs.values_to_unit(values.reshape(-1, 1), [name]).reshape(
-                values.shape
-            )
+        record = {"parameters": self.emulated_sources, "batches": self.batches}
+        for rows, sources in batches_of(record, self.calibration.n_experiments):
+            for name, source in sources.items():
+                values = self.values(source).reshape(*self.shape, -1)
+                unit = inputs.values_to_unit(values.reshape(-1, 1), [name])
+                points[..., rows, inputs.find(name)] = unit.reshape(values.shape)
         return points
 
     @cached_property
@@ -294,10 +305,20 @@ def _stored_fit(result: Any, name: str | None) -> Fit:
         observed = record["comparison"] and ObservationModel.from_record(record["comparison"], forward)
     hyper, parameters = (_with_held(record[own], result) for own in ("hyperparameters", "parameters"))
     sources = hyper, parameters, record["prior_draws"]
-    notes = result["constant_data"].get(key.removesuffix(_RECORD) + NOTES)
-    units = Units() if notes is None else Units(**detach_record(notes.to_numpy())["units"])
+    stored = result["constant_data"].get(key.removesuffix(_RECORD) + NOTES)
+    notes = {} if stored is None else detach_record(stored.to_numpy())
+    batches = [
+        own | {"parameters": _with_held(own["parameters"], result)} for own in record.get("batches", ())
+    ]
+    described = Units(**notes.get("units", {})), batches, notes.get("origins", {})
     fit = Fit(
-        forward, observed, posterior, *sources, record.get("region", {}), record.get("simulator", {}), units
+        forward,
+        observed,
+        posterior,
+        *sources,
+        record.get("region", {}),
+        record.get("simulator", {}),
+        *described,
     )
     if (simulator := remembered_simulator(words)) is not None and (draws := fit.simulated):
         draws.forward.function = draws.link_when_needed(
@@ -321,14 +342,18 @@ def _with_held(sources: Record, result: xr.DataTree) -> Record:
     }
 
 
-def stored_names(result: xr.DataTree) -> dict[str, str]:
-    """Return the variable that holds each ensemble's record, by the ensemble's name; empty text if it has none."""
+def stored_names(result: xr.DataTree, *, inherited: bool = False) -> dict[str, str]:
+    """Return the variable that holds each ensemble's record, by the ensemble's name; empty text if it has none.
+
+    Those that were ``inherited`` from an earlier result are left out, unless they are asked for.
+    """
     keys = map(str, result["constant_data"].data_vars) if "constant_data" in result.children else ()
-    return {key.rpartition("::")[0]: key for key in keys if key.rpartition("::")[2] == _RECORD}
+    found = {key.rpartition("::")[0]: key for key in keys if key.rpartition("::")[2] == _RECORD}
+    return {name: key for name, key in found.items() if inherited or EARLIER not in name}
 
 
 def _stored_key(result: xr.DataTree, name: str | None) -> str:
-    found = stored_names(result)
+    found = stored_names(result, inherited=EARLIER in (name or ""))
     if not found:
         raise ValueError(
             "This is not the result of a calibration_model or an emulator_model, or it has lost its "

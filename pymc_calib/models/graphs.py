@@ -159,13 +159,18 @@ def prior_draws_within(value: Tensor, name: str, lower: float, upper: float) -> 
     return np.array(kept[:DRAWS_KEPT], dtype=float)
 
 
-def _refuse_outlying(draws: np.ndarray, name: str, lower: float, upper: float) -> None:
+def misses_bounds(draws: np.ndarray, lower: float, upper: float) -> bool:
     """A vague prior also has little mass within the bounds, but is no farther from them than it is wide."""
     first, median, third = np.nanquantile(draws.clip(-1e300, 1e300), [0.25, 0.5, 0.75])
     inside = draws[(draws >= lower) & (draws <= upper)]
     is_far = max(lower - median, median - upper) > _FAR * (third - first)
     is_grazing = len(inside) > _DRAWS_AT_ONCE and 0 < np.ptp(inside) < _LEAST_INSIDE * (upper - lower)
-    if len(inside) < _LEAST_INSIDE * len(draws) and (is_far or is_grazing):
+    return len(inside) < _LEAST_INSIDE * len(draws) and (is_far or is_grazing)
+
+
+def _refuse_outlying(draws: np.ndarray, name: str, lower: float, upper: float) -> None:
+    if misses_bounds(draws, lower, upper):
+        first, third = np.nanquantile(draws.clip(-1e300, 1e300), [0.25, 0.75])
         raise ValueError(
             f"The prior of {name!r}, whose middle half is from {first:.4g} to {third:.4g}, lies almost wholly outside "
             f"its bounds ({lower:g}, {upper:g}). Check the units, or widen the bounds. An emulator then needs runs "

@@ -30,16 +30,21 @@ _TREATMENTS = {
 
 
 def attach_notes(
-    forward: ForwardModel, observed: ObservationModel | None, record: Record, units: Units, treatment: str
+    forward: ForwardModel,
+    observed: ObservationModel | None,
+    record: Record,
+    units: Units,
+    treatment: str,
+    origins: Record,
 ) -> None:
-    """Store the notes in the enclosing model, beside its ``record``."""
+    """Store the notes in the enclosing model, beside its ``record``. The ``origins`` are those of its priors."""
     choices, variables = _emulator(forward, treatment), dict[str, Record]()
     for name, source in record["parameters"].items():
-        if isinstance(source, str):
+        if isinstance(source, str) and source.startswith(pm.modelcontext(None).prefix):
             variables[source] = {"long_name": name} | ({"units": text} if (text := units.of(name)) else {})
     table = None
     if observed:
-        choices |= _errors(observed) | _priors(record.get("region", {}))
+        choices |= _errors(observed) | _priors(record.get("region", {}), origins["note"])
         if observed.merging:
             choices["experiments"] = f"{observed.n_experiments} merged into {len(observed.merging.anchors)}"
         theirs = observed.observations._units.within(forward.inputs.names, forward.outputs.index)
@@ -47,7 +52,13 @@ def attach_notes(
         table = observed_table(forward.inputs, observed.aligned, units).to_dict(data="array")
         if "simulator" in record:
             variables[record["simulator"]["outputs"]] = next(iter(table["data_vars"].values()))["attrs"]
-    notes = {"units": asdict(units), "choices": choices, "variables": variables, "observed": table}
+    notes = {
+        "units": asdict(units),
+        "choices": choices,
+        "variables": variables,
+        "observed": table,
+        "origins": origins,
+    }
     attach_record(notes, version=1, name=NOTES)
     watch_calls(pm.modelcontext(None), NOTES, _refuse)
 
@@ -89,11 +100,11 @@ def _errors(observed: ObservationModel) -> dict[str, str]:
     }
 
 
-def _priors(region: Record) -> dict[str, str]:
+def _priors(region: Record, earlier: str) -> dict[str, str]:
     texts = {
         "constraint": str(Constraint(region.get("stated", ()))),
         "runs_region": str(Constraint(region.get("found", ()))),
-        "prior_from_earlier_result": ", ".join(region["joint"]["names"]) if "joint" in region else "",
+        "prior_from_earlier_result": earlier,
     }
     return {key: text for key, text in texts.items() if text}
 

@@ -1,7 +1,8 @@
 """Adding the calibrated inputs to a model, each kept within the runs' bounds and region."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ from pymc_calib.models.graphs import (
 from pymc_calib.models.joint_prior import add_jointly
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.region import Region, central_values, condition, spread_over_zone
+from pymc_calib.models.stored_priors import stored_variable
 from pymc_calib.storage.records import Record
 
 _OUR_NAMES = (
@@ -63,15 +65,25 @@ _OUR_NAMES = (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """A variable that the model has already, for the same parameter in other experiments."""
+
+    variable: Tensor
+    prior_draws: np.ndarray | None
+
+
 def add_parameters(
     model: pm.Model, observed: ObservationModel, given: Mapping[str, Any] | None, region: Region | None = None
-) -> tuple[Tensor, Record]:
-    """Add a variable for each input that is neither a control nor fixed. Return the raveled points, and a record.
+) -> tuple[Tensor, Record, Record]:
+    """Add a variable for each input that is neither a control nor fixed. Return the raveled points, and two records.
 
-    In that, ``parameters`` gives each one's name in the posterior, or its fixed values. ``prior_draws`` has draws
+    In the first, ``parameters`` gives each one's name in the posterior, or its fixed values. ``prior_draws`` has draws
     within the bounds for those whose prior is the user's; none if it cannot be drawn from. ``region``, if it is there,
     has the conditions that were ``stated`` and ``found``, the priors' ``correlation``, the ``joint`` density of an
     earlier result, and the variables that are ``emulated`` in place of parameters that are spread over failed runs.
+
+    The second has the *origins*: for each sampled input, the free ``variable`` behind it and any stored ``prior``.
     """
     region = region or Region()
     adder, inputs, aligned = _Adder(model, observed, region), observed.forward.inputs, observed.aligned
@@ -84,9 +96,21 @@ def add_parameters(
     ]
     adder.spread(values, units)
     record = {"parameters": adder.sources, "prior_draws": adder.prior_draws}
-    return to_points(units, observed.forward.features).ravel(), record | (
-        {"region": adder.region} if adder.region else {}
-    )
+    record |= {"region": adder.region} if adder.region else {}
+    return to_points(units, observed.forward.features).ravel(), record, adder.origins
+
+
+def rows_of_batches(later_counts: Sequence[int], n_experiments: int) -> list[slice]:
+    """Return the experiments of each batch. The first has those that the later ones leave."""
+    counts = [n_experiments - sum(later_counts), *later_counts]
+    return [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def batches_of(record: Record, n_experiments: int) -> list[tuple[slice, Record]]:
+    """Return the experiments and the ``parameters`` of a record, and of each of its later ``batches``."""
+    later = record.get("batches", [])
+    rows = rows_of_batches([own["count"] for own in later], n_experiments)
+    return [(at, own["parameters"]) for at, own in zip(rows, [record, *later], strict=True)]
 
 
 class _Adder:
@@ -95,6 +119,7 @@ class _Adder:
         self._prefix = model.prefix and f"{model.prefix}::"
         self.sources: Record = {}
         self.prior_draws: Record = {}
+        self.origins: Record = {}
         self.region, self._region = region.to_record(), region
         self._conditions: dict[str, Tensor] = {}
         self._priors: dict[str, Tensor] = {}
@@ -141,9 +166,7 @@ class _Adder:
 
     def _inherit(self, earlier: InputPrior, labels: dict[str, str]) -> dict[str, Tensor]:
         """Add the variables that follow an earlier result, and take over its constraint."""
-        stated = self._region.stated
-        carried = Constraint([own for own in earlier.constraint.conditions if own not in stated.conditions])
-        self._region = replace(self._region, stated=stated & carried)
+        self._region = replace(self._region, stated=self._region.stated.including(earlier.constraint))
         self.region |= self._region.to_record() | (
             {"joint": earlier.joint.to_record()} if earlier.joint else {}
         )
@@ -194,7 +217,7 @@ class _Adder:
         return chosen
 
     def _tidied(self, name: str, value: Any) -> Any:
-        if isinstance(value, InputPrior):
+        if isinstance(value, InputPrior | Shared):
             return value
         if isinstance(value, list | tuple) and any(isinstance(each, Variable) for each in value):
             return pt.stack(value)
@@ -232,16 +255,31 @@ class _Adder:
         column = self._inputs.find(name)
         lower, upper = self._inputs.lower[column], self._inputs.upper[column]
         if inherited is not None:
-            variable = inherited
+            variable, prior = inherited, "joint"
         elif value is None:
             variable = self._default(name, label, lower, upper)
+            prior = "logarithmic" if self._inputs.log[column] else "even"
+        elif isinstance(value, Shared):
+            variable, prior = self._shared(name, value, lower, upper), None
         elif isinstance(value, Variable):
-            variable = self._users(name, label, value, lower, upper)
+            variable, prior = self._users(name, label, value, lower, upper), None
         else:
             self.sources[name] = self._fixed(name, value)
             return pt.constant(self.sources[name])
         self.sources[name] = variable.name
+        self.origins.setdefault(name, {"variable": variable.name, "prior": prior})
         return variable
+
+    def _shared(self, name: str, shared: Shared, lower: float, upper: float) -> Tensor:
+        self._cut(name, shared.variable, shared.variable, lower, upper)
+        if (draws := shared.prior_draws) is not None:
+            self.prior_draws[name] = draws[(draws >= lower) & (draws <= upper)]
+        return shared.variable
+
+    def _cut(self, name: str, value: Tensor, tensor: Tensor, lower: float, upper: float) -> None:
+        if not cut(self._model.root, value, name, lower, upper):
+            inside = pt.all((tensor >= lower) & (tensor <= upper))
+            self._conditions[f"{name!r}, whose bounds are ({lower}, {upper}),"] = inside
 
     def _default(self, name: str, label: str, lower: float, upper: float) -> Tensor:
         if name in self._inputs.categories:
@@ -281,9 +319,12 @@ class _Adder:
             raise ValueError(
                 f"{name!r} is categorical, so its variable must be a whole number, such as a pm.Categorical."
             )
-        if not cut(model.root, value, name, lower, upper):
-            inside = pt.all((tensor >= lower) & (tensor <= upper))
-            self._conditions[f"{name!r}, whose bounds are ({lower}, {upper}),"] = inside
+        if isinstance(value, pt.TensorVariable) and value in model.root.free_RVs:
+            self.origins[name] = {
+                "variable": value.name,
+                "prior": stored_variable(model.root, value, lower, upper),
+            }
+        self._cut(name, value, tensor, lower, upper)
         self.prior_draws[name] = prior_draws_within(tensor, name, lower, upper)
         self._priors[name] = tensor
         dims = model.root.named_vars_to_dims.get(value.name)
@@ -292,6 +333,7 @@ class _Adder:
         own_labels = model.root.coords.get(dims[0]) if dims else None
         order = own_labels and order_of(own_labels, self._observed.aligned.experiment_labels)
         if order is not None and (np.diff(order) < 0).any():
+            self.origins.pop(name, None)
             return pm.Deterministic(f"calib_{label}_by_experiment", tensor[order])
         return tensor if tensor.name else tensor.copy(value.name)
 

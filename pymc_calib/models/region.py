@@ -32,10 +32,21 @@ class Region:
     zone: FailureZone | None = None
 
     @classmethod
-    def of(cls, runs: Ensemble, function: ConstraintFunction | None, *, is_published: bool) -> "Region":
-        """A constraint that is always true asks for the whole box, and so does the published model."""
+    def of(
+        cls,
+        runs: Ensemble,
+        function: ConstraintFunction | None,
+        carried: Constraint | None = None,
+        *,
+        is_published: bool,
+    ) -> "Region":
+        """A constraint that is always true asks for the whole box, and so does the published model.
+
+        Any conditions that are ``carried`` over from an earlier result count as stated.
+        """
         stated = Constraint.of(function, runs.inputs)
         is_whole_box = is_published or (function is not None and not stated)
+        stated = stated.including(carried or Constraint())
         found = (
             Constraint() if is_whole_box else announced(runs_region(runs._tried_values, runs.inputs, stated))
         )

@@ -166,7 +166,7 @@ def _true_values(fit: Fit, truth: Mapping[str, Any] | None) -> dict[str, np.ndar
         (name,) = chosen([given], list(fit.parameters), "parameter in truth")
         count = fit.parameters[name].shape[-1]
         if count > 1:
-            value = in_order(value, fit.calibration.aligned.experiment_labels, f"truth[{name!r}]")
+            value = in_order(value, fit.calibration.aligned.experiment_labels[:count], f"truth[{name!r}]")
         own = fit.forward.inputs.to_values({name: np.ravel(value)}, [name]).ravel()
         if len(own) not in (1, count):
             raise ValueError(f"truth has {len(own)} values for {name!r}, but the posterior has {count}.")

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtri
 
-FREE_VARIABLE_ATTRIBUTE = "free_variable"
+from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE
 
 _FEWEST_DRAWS = 8  # Each half of a chain then has two pairs of autocorrelations.
 _MOST_ENTRIES_OF_A_DETERMINISTIC = 50  # They follow from the free variables, which are all checked.

@@ -12,9 +12,8 @@ from pymc.backends.arviz import find_constants, find_observations
 
 from pymc_calib.models.direct.fresh import remember_simulators
 from pymc_calib.models.notes import with_notes
-from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
 from pymc_calib.sampling.rows import statistics_in, variables_in
-from pymc_calib.storage.formats import stamp
+from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE, TERMS_ATTRIBUTE, stamp
 from pymc_calib.storage.records import Record
 
 _SAMPLE_DIMS = ["chain", "draw"]
@@ -36,6 +35,7 @@ def describe_model(model: pm.Model) -> Record:
     ours = next((own.version for own in distributions(name="pymc_calib")), "not installed")
     return {
         "versions": {"inference_library_version": ours, "pymc_version": pm.__version__},
+        "terms": [variable.name for variable in model.observed_RVs + model.potentials],
         "free_variables": [variable.name for variable in model.free_RVs],
         "dims": {name: list(dims) for name, dims in model.named_vars_to_dims.items()},
         "coords": {dim: _storable(labels) for dim, labels in model.coords.items() if labels is not None},
@@ -57,6 +57,7 @@ def build_result(description: Record, rows_by_chain: dict[int, np.ndarray], attr
     rows, samples = list(rows_by_chain.values()), _sample_coords(rows_by_chain)
     made_by = {"inference_library": "pymc_calib", **description.get("versions", {})}
     attrs = {**made_by, **stamp("result"), "sample_dims": _SAMPLE_DIMS, **attrs}
+    attrs |= {TERMS_ATTRIBUTE: "; ".join(description["terms"])} if "terms" in description else {}
     groups = {
         "posterior": _dataset(variables_in(rows), description, samples).assign_attrs(attrs),
         "sample_stats": _dataset(_merged_statistics(rows), None, samples).assign_attrs(attrs),

@@ -18,6 +18,7 @@ from pymc.step_methods.compound import BlockedStep
 
 from pymc_calib.data.options import checked_flag
 from pymc_calib.gp.blas import one_blas_thread
+from pymc_calib.models.earlier_draws import doubted_priors
 from pymc_calib.sampling.arguments import (
     RandomSeed,
     check_arguments,
@@ -306,7 +307,7 @@ def _findings(
         for message in steps[position].review(stats)
     ]
     findings = convergence_findings(idata)
-    if strayed := strayed_from_learning(model, idata):
+    if strayed := strayed_from_learning(model, idata) or doubted_priors(idata):
         if not findings:  # Otherwise the chains may only not have arrived.
             raise _with_draws(ValueError(strayed), idata, None)
         findings.append(strayed)

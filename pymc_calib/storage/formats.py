@@ -3,6 +3,8 @@
 from pymc_calib.storage.records import Record
 
 VERSIONS = {"result": 2, "checkpoint": 2, "ensemble runs": 2, "sequential design": 1, "learning calls": 1}
+# What ``sample`` notes in a result: on each free variable, and the names of the observed variables and Potentials.
+FREE_VARIABLE_ATTRIBUTE, TERMS_ATTRIBUTE = "free_variable", "likelihood_terms"
 
 
 def stamp(kind: str, version: int | None = None) -> Record:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import pymc_calib as pmc
-from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE
+from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE
 
 
 @pytest.fixture

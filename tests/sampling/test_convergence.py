@@ -5,7 +5,8 @@ import xarray as xr
 from scipy.signal import lfilter
 
 import pymc_calib as pmc
-from pymc_calib.sampling.convergence import FREE_VARIABLE_ATTRIBUTE, convergence_findings, diagnose
+from pymc_calib.sampling.convergence import convergence_findings, diagnose
+from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE
 
 
 def autoregression(correlation, shape=(4, 1000)):

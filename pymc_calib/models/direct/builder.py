@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,13 @@ from pymc_calib.data.readers.numbers import parse_number
 from pymc_calib.data.units import Units, checked_units
 from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.models.direct.density import observed_logp
+from pymc_calib.models.direct.earlier import outputs_if_same
 from pymc_calib.models.direct.pilot import Pilot, coarse
 from pymc_calib.models.direct.search import Search
 from pymc_calib.models.direct.settings import settings_of
 from pymc_calib.models.discrepancy import read_discrepancy
 from pymc_calib.models.distributions import Tensor
-from pymc_calib.models.earlier import with_earlier
+from pymc_calib.models.earlier import Plan, Simulation, plan_for
 from pymc_calib.models.error_choice import choose_errors, tested_terms
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
@@ -36,9 +38,9 @@ from pymc_calib.models.graphs import at_start, static_shape
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
-from pymc_calib.models.parameters import add_parameters
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
+from pymc_calib.models.stored_priors import stored_error_priors
 from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.simulators.linked import Unplaced
 from pymc_calib.storage.records import Record
@@ -79,18 +81,25 @@ def add_simulator(
     priors: Priors,
     given: Any,
     constraint: ConstraintFunction | None,
-) -> None:
-    """Add the parameters, the simulator's outputs, the error model and the record."""
+) -> Plan:
+    """Add the parameters, the simulator's outputs, the error model and the record. The plan's terms are left."""
     inputs, stated_units = (
         _inputs_of(description.bounds, description.log_inputs),
         checked_units(description.units),
     )
-    unplaced, region = Unplaced(simulator, inputs), Region(Constraint.of(constraint, inputs))
+    unplaced, stated = Unplaced(simulator, inputs), Constraint.of(constraint, inputs)
     index = None if description.index is None else OutputIndex.as_grid(description.index)
     # The priors come first, since they say where the simulator may be called.
     experiments = _experiments(observations, inputs)
-    given = with_earlier(given, inputs, experiments.aligned.control_names, observations, model.name)
-    stored = add_parameters(model, experiments, given, region)[1]
+    is_same = partial(outputs_if_same, simulator, inputs, index, observations)
+    new = Simulation(inputs, Units(stated_units), is_same, is_emulated=False)
+    plan = plan_for(given, observations, discrepancy, priors, new, model.name)
+    discrepancy, priors, given = plan.discrepancy, plan.priors, plan.batches.first.given
+    if plan.outputs is not None:
+        observations, index = plan.observations, plan.outputs.index
+        experiments = _experiments(observations, inputs)
+    region = Region(stated.including(plan.batches.first.stated))
+    _, stored, origins = plan.batches.add(model, experiments, region)
     rows, row_of = _rows(model, experiments, stored["parameters"])
     settings = settings_of(
         model, experiments, stored, region, pt.specify_shape(rows[row_of], (len(row_of), len(inputs.names)))
@@ -134,9 +143,12 @@ def add_simulator(
     }
     record = {"emulation": forward.to_record(), "comparison": observed.to_record(), "simulator": calling}
     attach_record(record | {"hyperparameters": hyper.sources, **stored}, version=2, simulator=simulator)
-    attach_notes(forward, observed, record | stored, units, "fixed")
+    attach_notes(
+        forward, observed, record | stored, units, "fixed", origins | {"errors": stored_error_priors(priors)}
+    )
     if forward.interpolates_smoothly:
         pm.Data(SMOOTH_FLAG, np.array([1]))
+    return plan
 
 
 def _inputs_of(bounds: Any, log_inputs: Names) -> InputSpace:
