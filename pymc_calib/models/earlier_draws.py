@@ -120,7 +120,9 @@ def _doubt(joint: JointDensity, points: np.ndarray) -> str:
 
 def doubted_priors(result: xr.DataTree) -> str:
     """As :func:`doubt_of_prior`, for each calibration of a result that has such a prior."""
-    if not result["posterior"].sizes.get("draw") or not any("earlier_result" in str(key) for key in result.attrs):
+    if not result["posterior"].sizes.get("draw") or not any(
+        "earlier_result" in str(key) for key in result.attrs
+    ):
         return ""
     records = {
         name: detach_record(result["constant_data"][key].to_numpy())
