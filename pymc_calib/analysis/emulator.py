@@ -217,7 +217,7 @@ class Emulator:
             counted(self.n_components, "component"),
             *self._forward.describe(),
             *([f"{count} draws of the hyperparameters"] if count > 1 else []),
-            *([f"{options['neighbours']} neighbours"] if options.get("neighbours") else []),
+            *([f"{options['neighbours']} neighbours"] if isinstance(options.get("neighbours"), int) else []),
         ]
         return (
             f"Emulator of {counted(ensemble.n_outputs, 'output')} from {counted(ensemble.n_runs, 'run')}: "

@@ -75,7 +75,8 @@ class WarpedEmulator(GPEmulator):
                 phrases.append(
                     f"{listed(np.array(self.inputs.names)[is_stretched])} stretched at the {end} end"
                 )
-        return phrases + ["inputs mildly warped"] * bool(self.rates.any() and len(phrases) == 1)
+        phrases += ["inputs mildly warped"] * bool(self.rates.any() and len(phrases) == 1)
+        return phrases + self._describe_surfaces()
 
     def to_record(self) -> Record:
         return {
@@ -88,13 +89,12 @@ class WarpedEmulator(GPEmulator):
             "rates": self.rates,
             "asked": self._asked,
             "n_neighbours": self._n_neighbours,
-        }
+        } | self._record_of_surfaces()
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         parts = (record[key] for key in ("vectors", "families", "rates", "asked", "n_neighbours"))
-        new = cls(Ensemble.from_record(record["ensemble"]), *parts)
-        return new.at(record["hyper"]) if "hyper" in record else new
+        return cls(Ensemble.from_record(record["ensemble"]), *parts)._as_in(record)
 
 
 class Blend(ForwardModel):

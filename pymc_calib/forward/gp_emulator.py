@@ -16,9 +16,17 @@ from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.forward.model import ForwardModel, Gaussian, Marginal, Reducible
 from pymc_calib.forward.sketch import Sketch
 from pymc_calib.gp.basis import Basis, FilledOutputs, principal_components
-from pymc_calib.gp.components import MOST_RUNS_IN_A_PREDICTION, AnyGP, ComponentGPs, shuffled_runs
+from pymc_calib.gp.components import (
+    MOST_RUNS_IN_A_PREDICTION,
+    AnyGP,
+    ComponentGPs,
+    NeighbourGP,
+    shuffled_runs,
+)
 from pymc_calib.gp.conditioned import NUGGET, RESIDUAL, VARIANCE, Component, ConditionedGP, covariance_root
 from pymc_calib.gp.kernel import Kernel, make_kernel
+from pymc_calib.gp.surface import SurfaceGP, Surfaces
+from pymc_calib.gp.surface_fit import Tested, fit_surfaces
 from pymc_calib.storage.records import Record
 
 # A factor of so many runs takes 32 MB for each component, and its time grows as their cube.
@@ -28,10 +36,12 @@ MOST_EXACT_RUNS = 2000
 class GPEmulator(ForwardModel):
     """``vectors`` (outputs, components) are orthogonal and standardised. It predicts once :meth:`at` has set ``hyper``.
 
-    ``filled`` spares filling the gaps in the runs again.
+    ``filled`` spares filling the gaps in the runs again. With ``surfaces`` it predicts from those, and uses the
+    nearest runs only to plan further ones.
     """
 
     has_adjoint = True
+    surfaces: Sequence[Surfaces] = ()
 
     def __init__(
         self,
@@ -79,14 +89,18 @@ class GPEmulator(ForwardModel):
         return None if is_own else self.basis * self.outputs.scale[:, None]
 
     def describe(self) -> list[str]:
-        return [f"{self._family} kernel"]
+        return [f"{self._family} kernel", *self._describe_surfaces()]
+
+    def _describe_surfaces(self) -> list[str]:
+        counts = [len(own.coefficients) for own in self.surfaces]
+        return [f"a regression on up to {max(counts):,} centres"] if counts else []
 
     @property
     def options(self) -> Record:
         return super().options | {
             "kernel": self._family,
             "mean": self._mean,
-            "neighbours": self._n_neighbours,
+            "neighbours": "auto" if self.surfaces else self._n_neighbours,
         }
 
     def to_record(self) -> Record:
@@ -97,13 +111,34 @@ class GPEmulator(ForwardModel):
             "family": self._family,
             "mean": self._mean,
             "n_neighbours": self._n_neighbours,
-        }
+        } | self._record_of_surfaces()
+
+    def _record_of_surfaces(self) -> Record:
+        return {"surfaces": [own.to_record() for own in self.surfaces]} if self.surfaces else {}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         options = record["vectors"], record["family"], record["mean"], record["n_neighbours"]
-        new = cls(Ensemble.from_record(record["ensemble"]), *options)
+        return cls(Ensemble.from_record(record["ensemble"]), *options)._as_in(record)
+
+    def _as_in(self, record: Record) -> Self:
+        new = self._on([Surfaces(**own) for own in record.get("surfaces", [])])
         return new.at(record["hyper"]) if "hyper" in record else new
+
+    def _on(self, surfaces: Sequence[Surfaces]) -> Self:
+        if not surfaces:
+            return self
+        return self._changed(
+            surfaces=surfaces, numbers_per_point=MOST_EXACT_RUNS, format_version=2, _spare=None
+        )
+
+    def smoothed(self) -> tuple[Self, list[Tested]]:
+        """Return it with surfaces in place of the nearest runs, and their tests, unless they would predict worse."""
+        if not (count := self._n_neighbours):
+            return self, []
+        local = [NeighbourGP(component, row, count) for component, row in self._rows()]
+        tested = fit_surfaces(local, self.features, (self.basis**2).sum(axis=0)) or []
+        return self._on([own.surfaces for own in tested]), tested
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_processes", "_spare")}
@@ -118,9 +153,12 @@ class GPEmulator(ForwardModel):
         return self._changed(hyper=hyper, gps=self.gps, _spare=vars(self).get("_processes"))
 
     @cached_property
-    def _processes(self) -> list[AnyGP]:
+    def _processes(self) -> Sequence[AnyGP | SurfaceGP]:
         """Each component's, factored; or taken from the emulator that this came from, if its row is the same."""
         spare = vars(self).pop("_spare", None) or [None] * len(self.hyper)
+        if self.surfaces:
+            pairs = zip(self._rows(), self.surfaces, strict=True)
+            return [SurfaceGP(component.kernel, row, self.features, own) for (component, row), own in pairs]
         return [
             old if old and old.hyper.tobytes() == row.tobytes() else self.gps.conditioned(component, row)
             for old, component, row in zip(spare, self.gps.components, self.hyper, strict=True)
@@ -168,6 +206,8 @@ class GPEmulator(ForwardModel):
 
     def seconds(self, n_experiments: int) -> float:
         n, size, count, searching = n_experiments, self.numbers_per_point, self.gps.n_neighbours, 0.0
+        if self.surfaces:
+            return sum(own.seconds(n) for own in self.surfaces)
         if count is not None:
             size = min(size, n * count, max(MOST_RUNS_IN_A_PREDICTION, count))
             searching = 3e-4 * n + 4e-9 * size**2 + 1e-11 * size**3
@@ -211,7 +251,7 @@ class GPEmulator(ForwardModel):
             own.with_runs(points, latents[:, at], is_planned * float(np.median(own.noise)))
             for at, own in enumerate(self.gps.components)
         ]
-        return self._changed(gps=replace(self.gps, components=components), _spare=None)
+        return self._changed(gps=replace(self.gps, components=components), surfaces=(), _spare=None)
 
     def covariances(self, points: np.ndarray) -> Iterator[Reducible]:
         for latent, (component, row) in enumerate(self._rows()):
@@ -233,6 +273,7 @@ class GPEmulator(ForwardModel):
         """Predict each run from the others, with this basis and these hyperparameters."""
         mean, variance = np.empty((2, self.ensemble.n_runs, self.n_latents))
         for at, process in enumerate(self._processes):
+            assert not isinstance(process, SurfaceGP)
             mean[:, at], whole = process.leave_one_out(np.arange(len(mean)))
             # A prediction carries the nugget, but not the rest of a run's own variance.
             variance[:, at] = (whole - process.component.diagonal(process.hyper)).clip(min=0) + process.hyper[
@@ -248,6 +289,8 @@ class GPEmulator(ForwardModel):
         return basis.squared_norms * (basis.weights**2).sum(axis=0) / (basis.outputs.values**2).sum()
 
 
-def _draws(process: AnyGP, points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _draws(
+    process: AnyGP | SurfaceGP, points: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
     (mean,), (covariance,) = process.conditional(points[None])
     return mean + rng.standard_normal((count, len(points))) @ covariance_root(covariance).T

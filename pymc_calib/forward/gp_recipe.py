@@ -15,6 +15,7 @@ from pymc_calib.gp.basis import FilledOutputs, orthogonalised, principal_compone
 from pymc_calib.gp.components import AnyGP, ComponentGPs, shuffled_runs
 from pymc_calib.gp.kernel import MEANS
 from pymc_calib.gp.mode import LogPrior, ModeFinder
+from pymc_calib.gp.surface_fit import Tested
 from pymc_calib.storage.limits import check_fits_in_memory
 from pymc_calib.storage.records import Record
 
@@ -67,7 +68,12 @@ class GPRecipe:
         emulator = on(np.ascontiguousarray(vectors[:, :count]))
         finder = mode_finder(emulator.gps, self.priors)
         starts = modes if modes and self.priors is self.default_priors else [None] * emulator.n_latents
-        return emulator.at(np.array([finder.row(position, start) for position, start in enumerate(starts)]))
+        rows = np.array([finder.row(position, start) for position, start in enumerate(starts)])
+        return self.smoothed(emulator.at(rows))[0]
+
+    def smoothed[Emulator: GPEmulator](self, emulator: Emulator) -> tuple[Emulator, list[Tested]]:
+        """A user who names a number of neighbours gets just that."""
+        return emulator.smoothed() if self.neighbours == "auto" else (emulator, [])
 
     def prepare(self, runs: Ensemble) -> tuple[int | None, int | None, FilledOutputs, np.ndarray]:
         """Check the options. Return the numbers of neighbours and of components, if settled, and all the vectors."""

@@ -80,7 +80,8 @@ class ProcessRecipe:
         if self.effort is Effort.QUICK:
             return single
         finder = mode_finder(single.gps, self.leaf.priors)
-        return single.at(np.array([finder.row(at, row) for at, row in enumerate(single.hyper)]))
+        rows = np.array([finder.row(at, row) for at, row in enumerate(single.hyper)])
+        return self.leaf.smoothed(single.at(rows))[0]
 
     def _try_forms(self, runs: Ensemble) -> _Tried:
         n_neighbours, count, filled, vectors = self.leaf.prepare(runs)
@@ -109,18 +110,41 @@ class ProcessRecipe:
         return _Tried(runs, basis, searches, forms, n_neighbours, is_large)
 
     def _blend(self, tried: _Tried) -> Blend:
-        runs, basis, searches, forms, n_neighbours, is_large = tried
-        folds, counts = folds_of(runs), counts_of(runs)
+        if tried.is_large:
+            return self._one_for_each(tried)
+        folds, counts = folds_of(tried.runs), counts_of(tried.runs)
         parts = [
-            (own, np.ones(1), _factor_of_many(search, own[0], n_neighbours))
-            if is_large
-            else _blended(search, own, enough_of(folds), counts)
-            for search, own in zip(searches, forms, strict=True)
+            _blended(search, own, enough_of(folds), counts)
+            for search, own in zip(tried.searches, tried.forms, strict=True)
         ]
         members, weights, factors = zip(*parts, strict=True)
-        can_overfit = self.leaf.basis is None and folds.any() and runs.n_runs <= _MOST_RUNS_BLENDED
-        discarded = basis.discarded_of_new_runs(folds) if can_overfit else basis.discarded
-        return Blend(self._emulator(tried, members), block_diag(*weights), np.array(factors), discarded)
+        return Blend(
+            self._emulator(tried, members), block_diag(*weights), np.array(factors), self._discarded(tried)
+        )
+
+    def _one_for_each(self, tried: _Tried) -> Blend:
+        (emulator, tested), factors = self.leaf.smoothed(self._emulator(tried, tried.forms)), []
+        for at, (search, (process,)) in enumerate(zip(tried.searches, tried.forms, strict=True)):
+            runs = search.component
+            if tested:
+                _, rows, errors, variance = tested[at]
+            else:
+                rows = shuffled_runs(runs)[:_RUNS_TO_CALIBRATE]
+                mean, whole = search.conditioned(process, tried.n_neighbours).leave_one_out(rows)
+                errors, variance = runs.weights[rows] - mean, (whole - runs.noise[rows]).clip(min=0)
+            # Akaike's (1969) final prediction error allows for what the hyperparameters have fitted.
+            overfit = 1 + 2 * (len(process.hyper) + np.count_nonzero(process.rates)) / len(runs.weights)
+            factors.append(overfit * _factor(errors, variance, runs.noise[rows], np.ones(len(rows))))
+        return Blend(emulator, np.eye(len(factors)), np.array(factors), self._discarded(tried))
+
+    def _discarded(self, tried: _Tried) -> np.ndarray:
+        runs, basis = tried.runs, tried.basis
+        can_overfit = self.leaf.basis is None and runs.n_runs <= _MOST_RUNS_BLENDED
+        return (
+            basis.discarded_of_new_runs(folds)
+            if can_overfit and (folds := folds_of(runs)).any()
+            else basis.discarded
+        )
 
     def _emulator(self, tried: _Tried, members: Sequence[list[Process]]) -> WarpedEmulator:
         forms, rates, rows, _ = zip(*chain.from_iterable(members), strict=True)
@@ -185,17 +209,6 @@ def _on_many_runs(search: Search, tolerance: float, n_neighbours: int | None) ->
         forms += [few.fit_like(form, best(forms)) for form in _OTHERS[:2]]
     chosen = min(forms, key=error)
     return search.climb(chosen.form, chosen, keep_warps=True, n_neighbours=n_neighbours)
-
-
-def _factor_of_many(search: Search, process: Process, n_neighbours: int | None) -> float:
-    component, rows = search.component, shuffled_runs(search.component)[:_RUNS_TO_CALIBRATE]
-    mean, variance = search.conditioned(process, n_neighbours).leave_one_out(rows)
-    noise = component.noise[rows]
-    factor = _factor(
-        component.weights[rows] - mean, (variance - noise).clip(min=0), noise, np.ones(len(rows))
-    )
-    # Akaike's (1969) final prediction error allows for what the hyperparameters have fitted.
-    return factor * (1 + 2 * (len(process.hyper) + np.count_nonzero(process.rates)) / len(component.weights))
 
 
 def _blended(

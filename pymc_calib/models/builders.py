@@ -328,9 +328,10 @@ def _train(
         and ensemble.n_runs > MOST_RUNS_SAMPLED
     ):
         count = forward.options.get("neighbours")
+        nearest = f", and it predicts from the {count} nearest runs" if isinstance(count, int) else ""
         warn(
             f"With {ensemble.n_runs:,} runs, the emulator's hyperparameters are held at their mode given the runs "
-            f"alone (modular calibration){f', and it predicts from the {count} nearest runs' if count else ''}. "
+            f"alone (modular calibration){nearest}. "
             "For the full posterior, which is far slower, pass hyperparameters='sampled'. "
             "hyperparameters='mode' silences this."
         )
