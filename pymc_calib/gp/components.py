@@ -40,10 +40,13 @@ def _least(values: np.ndarray, count: int) -> np.ndarray:
 class Conditioning:
     """Which runs each run is conditioned on: its nearest among those before it, in a shuffled order.
 
-    Distances use the length scales in ``hyper``. The first runs, which have too few before them, are exact.
+    Distances use the length scales in ``hyper``. The first runs, which have too few before them, are exact. Of more
+    terms than ``most_terms``, an even sample stands for all.
     """
 
-    def __init__(self, component: Component, hyper: np.ndarray, n_neighbours: int) -> None:
+    def __init__(
+        self, component: Component, hyper: np.ndarray, n_neighbours: int, most_terms: float = math.inf
+    ) -> None:
         size = len(component.weights)
         count = (
             n_neighbours if n_neighbours >= size - 1 else min(n_neighbours, _MOST_NEIGHBOURS_IN_LIKELIHOOD)
@@ -57,7 +60,8 @@ class Conditioning:
             sets.append(order[np.column_stack([nearest, np.arange(start, stop)])])
             start = stop
         self._component = component
-        self.first_runs, self.sets = order[: count + 1], np.concatenate(sets)
+        self._stride = max(math.ceil(size / most_terms), 1)
+        self.first_runs, self.sets = order[: count + 1], np.concatenate(sets)[:: self._stride]
 
     def value_and_gradient(self, hyper: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the approximate log density of the weights, and its gradient in the hyperparameters."""
@@ -70,7 +74,7 @@ class Conditioning:
                 term, grad_term = self._terms(hyper, self.sets[start : start + _SETS_PER_CHUNK])
             except np.linalg.LinAlgError:
                 return -math.inf, np.zeros(len(hyper))
-            value, gradient = value + term, gradient + grad_term
+            value, gradient = value + self._stride * term, gradient + self._stride * grad_term
         return value, gradient
 
     def _terms(self, hyper: np.ndarray, sets: np.ndarray) -> tuple[float, np.ndarray]:

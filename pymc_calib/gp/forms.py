@@ -32,6 +32,8 @@ _TOTALS, _SHARES = (0.3, 3.0, 30.0, 300.0), (1e-6, 1e-3, 0.1)
 _STRETCHES = (0.2, 1.0, 5.0, 25.0)
 # A search ends when no slope of the log density exceeds this, or a step gains under a twentieth of it.
 _TOLERANCE = 0.3
+# So many terms of Vecchia's approximation fix the lengths to a few per cent.
+_MOST_TERMS = 5000
 
 
 class Form(NamedTuple):
@@ -113,7 +115,7 @@ class Search:
         rates, n_logs = start.rates, len(start.rates) + 2
         free = np.flatnonzero((self.features.n_categories == 0) & form.is_warped & (not keep_warps))
         plain, size = self._plain(form, rates), len(self.component.weights)
-        nearest = Conditioning(plain, start.hyper, n_neighbours) if n_neighbours else None
+        nearest = Conditioning(plain, start.hyper, n_neighbours, _MOST_TERMS) if n_neighbours else None
 
         def unpack(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             hyper, own = np.zeros(n_logs + 1), rates.copy()

@@ -15,7 +15,9 @@ from pymc_calib.gp.kernel import Features, make_kernel
 from pymc_calib.gp.surface import FAMILY, KernelSum, SurfaceGP, Surfaces
 
 # A fit takes the runs times the square of the centres: some 6 s for 20,000 runs.
-_MOST_CENTRES, _MOST_CANDIDATES = 2000, 6000
+_CENTRES, _CANDIDATES_PER_CENTRE = 2000, 3
+# Twice the centres divide the squared error by about 2 for a rough simulator, and by up to this for a smooth one.
+_MOST_GAIN = 10.0
 # So many runs are left out in turn, and never more than a quarter. The surfaces' squared error on them may exceed the
 # neighbours' by this share, which chance alone would give.
 _MOST_TESTED, _LEEWAY = 1000, 0.1
@@ -45,37 +47,62 @@ def fit_surfaces(local: Sequence[NeighbourGP], features: Features, sizes: np.nda
     They do where the simulator has more detail than the centres can hold. ``sizes`` are the squared norms of the
     basis vectors, so that the errors are compared in the outputs.
     """
-    orders = [shuffled_runs(own.component) for own in local]
-    tests = [order[: min(_MOST_TESTED, len(order) // 4)] for order in orders]
-    allowed = 0.0
-    for own, rows, size in zip(local, tests, sizes, strict=True):
-        runs = own.component.take(rows)
-        square = np.mean((runs.weights - own.leave_one_out(rows)[0]) ** 2)
-        leeway = _LEEWAY * max(square - runs.noise.mean(), 0.0) + _NEGLIGIBLE * np.mean(runs.weights**2)
-        allowed += size * (square + leeway)
-    found = []
-    for own, order, rows, size in zip(local, orders, tests, sizes, strict=True):
-        try:
-            fit = _Fit(own.component.take(order), own.hyper, features, len(rows))
-            allowed -= size * np.mean(fit.errors**2)
-            if not allowed >= 0 or (surfaces := fit.surfaces()) is None:
-                return None
-        except np.linalg.LinAlgError:
+    allowed, found, squares = sizes @ [_allowed_square(own) for own in local], [], np.zeros(len(local))
+    for at, own in enumerate(local):
+        tested = _tested(own, features, _CENTRES, (_MOST_GAIN * allowed - squares.sum()) / sizes[at])
+        if tested is None:
             return None
-        smooth = SurfaceGP(own.component.kernel, own.hyper, features, surfaces)
-        found.append(Tested(surfaces, rows, fit.errors, smooth.marginal(own.component.points[rows])[1]))
-    return found
+        found.append(tested)
+        squares[at] = sizes[at] * np.mean(tested.errors**2)
+    # The components that err most get twice the centres, while the gain so far promises to be enough.
+    order, gain = np.argsort(-squares), _MOST_GAIN
+    for done, at in enumerate(order):
+        hope = squares[order[:done]].sum() + squares[order[done:]].sum() / gain
+        if squares.sum() <= allowed or hope > allowed:
+            break
+        if len(found[at].surfaces.coefficients) == _CENTRES and (
+            finer := _tested(local[at], features, 2 * _CENTRES, squares[at] / sizes[at])
+        ):
+            square = sizes[at] * np.mean(finer.errors**2)
+            found[at], squares[at], gain = finer, square, squares[at] / square
+    return found if squares.sum() <= allowed else None
+
+
+def _tested_rows(component: Component) -> np.ndarray:
+    return shuffled_runs(component)[: min(_MOST_TESTED, len(component.weights) // 4)]
+
+
+def _allowed_square(local: NeighbourGP) -> float:
+    runs = local.component.take(rows := _tested_rows(local.component))
+    square = np.mean((runs.weights - local.leave_one_out(rows)[0]) ** 2)
+    return square + _LEEWAY * max(square - runs.noise.mean(), 0.0) + _NEGLIGIBLE * np.mean(runs.weights**2)
+
+
+def _tested(local: NeighbourGP, features: Features, n_centres: int, most_square: float) -> Tested | None:
+    """Return None if the mean squared error exceeds ``most_square``, or no surfaces can be fitted."""
+    component, hyper, rows = local.component, local.hyper, _tested_rows(local.component)
+    try:
+        fit = _Fit(component.take(shuffled_runs(component)), hyper, features, len(rows), n_centres)
+        surfaces = fit.surfaces() if np.mean(fit.errors**2) <= most_square else None
+    except np.linalg.LinAlgError:
+        return None
+    if surfaces is None:
+        return None
+    variances = SurfaceGP(component.kernel, hyper, features, surfaces).marginal(component.points[rows])[1]
+    return Tested(surfaces, rows, fit.errors, variances)
 
 
 class _Fit:
     """Fits the mean at once, and the rest on request. The first runs are no centres, and have left-out ``errors``."""
 
-    def __init__(self, component: Component, hyper: np.ndarray, features: Features, n_tested: int) -> None:
+    def __init__(
+        self, component: Component, hyper: np.ndarray, features: Features, n_tested: int, n_centres: int
+    ) -> None:
         self._component, self._hyper, self._features = component, hyper, features
         self._rng, self._kernel = np.random.default_rng(0), make_kernel(features, FAMILY)
         plain = replace(component, kernel=component.kernel.unwarped, points=component.warped)
-        candidates = plain.take(np.arange(n_tested, len(plain.weights))[:_MOST_CANDIDATES])
-        self._induced = InducedGP(plain, hyper, choose_centres(candidates, hyper, _MOST_CENTRES, self._rng))
+        candidates = plain.take(np.arange(n_tested, len(plain.weights))[: _CANDIDATES_PER_CENTRE * n_centres])
+        self._induced = InducedGP(plain, hyper, choose_centres(candidates, hyper, n_centres, self._rng))
         self.errors = self._induced.left_out_errors(np.arange(n_tested))
 
     def surfaces(self) -> Surfaces | None:
