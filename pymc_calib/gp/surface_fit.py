@@ -56,7 +56,7 @@ def fit_surfaces(local: Sequence[NeighbourGP], features: Features, sizes: np.nda
         squares[at] = sizes[at] * np.mean(tested.errors**2)
     # The components that err most get twice the centres, while the gain so far promises to be enough.
     order, gain = np.argsort(-squares), _MOST_GAIN
-    for done, at in enumerate(order):
+    for done, at in enumerate(order.tolist()):
         hope = squares[order[:done]].sum() + squares[order[done:]].sum() / gain
         if squares.sum() <= allowed or hope > allowed:
             break

@@ -80,7 +80,8 @@ def emulator_model(
         ``kernel="auto"``, what is sampled is the best single process for each component, with its transforms fixed.
     neighbours : "auto", None or int
         Predict from this many nearest runs (the Vecchia approximation), with the hyperparameters at their
-        mode. None is exact. "auto" is 150 above 2,000 runs, unless the hyperparameters are "sampled".
+        mode. None is exact. Above 2,000 runs, unless the hyperparameters are "sampled", "auto" is a smooth
+        regression on some of them, or 150 where that predicts better.
 
     Raises
     ------

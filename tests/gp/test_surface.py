@@ -104,7 +104,7 @@ def test_gradients_match_differences_with_warps_and_beyond_the_cube(mean):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n_centres", "expected"), [(10, None), (90, 180), (200, 200)])
+@pytest.mark.parametrize(("n_centres", "expected"), [(10, None), (150, 300), (260, 260)])
 def test_centres_are_doubled_or_given_up_where_the_nearest_runs_predict_better(
     n_centres, expected, monkeypatch
 ):
