@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patheffects import withStroke
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -38,7 +39,7 @@ def grid(
     """Return (rows, columns) of axes, in a new figure with panels of ``size`` inches unless one is given."""
     if figure is None:
         inches = max(size[0] * n_columns + 0.8, 5.0), size[1] * n_rows + 0.8
-        figure = plt.figure(figsize=inches, layout="constrained")
+        figure = plt.figure(figsize=inches, layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06))
     elif not isinstance(figure, FigureBase):
         raise TypeError(
             f"figure must be a Matplotlib Figure or SubFigure, not {type(figure).__name__}. A plot makes its "

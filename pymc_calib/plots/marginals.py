@@ -18,6 +18,7 @@ from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import Names, calibration_of, chosen
 
 _MOST_BARS = 12  # Whole numbers over a wider range are drawn as a density.
+_PRIOR_DRAWS = 4096
 _LONG_TAIL = 20  # Positive draws that reach so many times their median get a logarithmic axis.
 
 
@@ -108,7 +109,7 @@ def _marginals(fit: Fit, names: Names, truth: Mapping[str, Any] | None) -> list[
         raise ValueError(
             "Every input is a control or is fixed, so there is no posterior of parameters to draw."
         )
-    true_values = _true_values(fit, truth)
+    true_values, priors = _true_values(fit, truth), {**fit.prior_draws, **_constrained_priors(fit)}
     for name in chosen(names, fit.sampled_names, "parameter"):
         draws = fit.parameters[name].reshape(np.prod(fit.shape), -1).T
         labels = [f"{name} [{label}]" for label in fit.calibration.aligned.experiment_labels]
@@ -117,8 +118,22 @@ def _marginals(fit: Fit, names: Names, truth: Mapping[str, Any] | None) -> list[
                 Scale.of_input(space, name, fit.units), label=labels[at] if len(draws) > 1 else name
             )
             true = true_values[name][at] if name in true_values else None
-            marginals.append(Marginal(own, fit.prior_draws.get(name), true, whole, zoomed(whole, own)))
+            marginals.append(Marginal(own, priors.get(name), true, whole, zoomed(whole, own)))
     return marginals
+
+
+def _constrained_priors(fit: Fit) -> dict[str, np.ndarray]:
+    """Return draws of the priors that a constraint reshapes, or none where their new shape is unknown."""
+    prior, space = fit.input_prior, fit.forward.inputs
+    names = [name for name in prior.constraint.names if name in fit.sampled_names]
+    is_unknown = any(
+        name not in fit.parameters or not len(fit.prior_draws.get(name, [0]))
+        for name in prior.constraint.names
+    )
+    if is_unknown or not names:
+        return dict.fromkeys(names, np.empty(0))
+    values = space.unit_to_values(replace(prior, whole=()).draw(_PRIOR_DRAWS, np.random.default_rng(0)))
+    return {name: values[:, space.find(name)] for name in names}
 
 
 def _marginals_of_any(

@@ -123,6 +123,20 @@ def test_overlaid_posteriors_are_each_their_own():
         pmc.plots.corner([wide, own], parameters=["a", "d"])
 
 
+def test_the_prior_is_drawn_as_a_constraint_leaves_it():
+    observations, draws = pmc.Observations(X, sd=0.1), np.linspace(0.01, 1.99, 400)
+    model = model_of(
+        lambda theta: theta[0] * X + theta[1],
+        observations,
+        {"b": (0, 2)},
+        constraint=lambda p: p["b"] < p["a"],
+    )
+    axes = pmc.plots.corner(result_at(model, a=draws, b=draws - 0.005))
+    for ax, expected in zip(axes.diagonal(), [stats.triang(1, 0, 2), stats.triang(0, 0, 2)], strict=True):
+        x, density = ax.lines[0].get_data()
+        np.testing.assert_allclose(density, expected.pdf(x), atol=0.08)
+
+
 def test_overlaid_whole_numbers_share_their_ticks():
     first, second = (
         az.from_dict({"posterior": {"n": np.array([own])}}) for own in ([3, 3, 4, 4], [6, 6, 6, 4])
