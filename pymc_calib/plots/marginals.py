@@ -18,6 +18,9 @@ from pymc_calib.plots.scales import Scale
 from pymc_calib.plots.sources import Names, calibration_of, chosen
 
 _MOST_BARS = 12  # Whole numbers over a wider range are drawn as a density.
+_THIN_TAIL = (
+    0.03  # The outer 2% of draws span this share of the range or more, unless they lie against a bound.
+)
 _PRIOR_DRAWS = 4096
 _LONG_TAIL = 20  # Positive draws that reach so many times their median get a logarithmic axis.
 
@@ -170,9 +173,18 @@ def _covering(label: str, draws: np.ndarray, truth: float | None, unit: str = ""
         return Marginal(draws - first, np.empty(0), None if truth is None else truth - first, scale, scale)
     least, most = np.quantile(draws, [0.001, 0.999])
     is_log = least > 0 and most > _LONG_TAIL * np.median(draws) and (truth is None or truth > 0)
+    if not is_log:
+        least, most = _past_the_tails(draws, least, most)
     margin = 0.0 if most > least else abs(least) / 10 or 1.0
     scale = Scale(label, is_log=bool(is_log), limits=(least - margin, most + margin), unit=unit)
     return Marginal(draws, np.empty(0), truth, scale, scale)
+
+
+def _past_the_tails(draws: np.ndarray, least: float, most: float) -> tuple[float, float]:
+    """Widen the limits where the draws thin out. A density is reflected at a limit, which suits only a bound."""
+    tails = np.abs(np.quantile(draws, [0.02, 0.98]) - [least, most])
+    below, above = np.where(tails > _THIN_TAIL * (most - least), tails, 0).clip(max=0.1 * (most - least))
+    return (max(least - below, 0) if least >= 0 else least - below), most + above
 
 
 def _true_values(fit: Fit, truth: Mapping[str, Any] | None) -> dict[str, np.ndarray]:

@@ -119,7 +119,7 @@ class Scale:
         elif self.is_log and limits[1] / limits[0] > 10:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 3), numticks=10))
         else:
-            axis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=2))
+            axis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=3))
         rounding = 0 if self.is_log else 1e-9 * (limits[1] - limits[0])
         axis.set_major_formatter(lambda value, _: _number(value if abs(value) > rounding else 0.0))
         if compact and side == "x":

@@ -61,7 +61,8 @@ def validation(result: xr.Dataset, *, series: Series = None, figure: FigureBase 
         result, "validation", "validate", ["simulator", "standardised", "coverage", *_ERRORS]
     )
     runs = result["simulator"].to_pandas()
-    spread, unit = (runs.std(ddof=0).to_numpy(copy=True) for _ in range(2))
+    spread = np.array(runs.std(ddof=0))
+    unit = spread.copy()
     panels = panels_in(result, series, runs.abs().max().to_numpy())
     rows = np.concatenate([panel.rows for panel in panels])
     axes = grid(figure, 1 + len(panels) * (len(rows) > 1), 2)
