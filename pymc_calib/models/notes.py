@@ -19,6 +19,7 @@ from pymc_calib.forward.exact import ExactSimulator
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.models.fit import NOTES, attach_record, detach_record
 from pymc_calib.models.observation_model import ObservationModel
+from pymc_calib.models.pymc_calls import Refusals, with_advice
 from pymc_calib.simulators.pymc_private import watch_calls
 from pymc_calib.storage.records import Record
 
@@ -60,7 +61,9 @@ def attach_notes(
         "origins": origins,
     }
     attach_record(notes, version=1, name=NOTES)
-    watch_calls(pm.modelcontext(None), NOTES, _refuse)
+    sources = {name: own for name, own in record["parameters"].items() if isinstance(own, str)}
+    spread = tuple(record.get("region", {}).get("emulated", ()))
+    watch_calls(pm.modelcontext(None), NOTES, Refusals(forward.inputs, sources, spread))
 
 
 def _emulator(forward: ForwardModel, treatment: str) -> dict[str, str]:
@@ -124,26 +127,4 @@ def with_notes(result: xr.DataTree, constant_data: Mapping[str, np.ndarray]) -> 
         if notes["observed"]:
             table = prefixed(xr.Dataset.from_dict(notes["observed"]), name)
             result["observed_data"] = xr.DataTree(added_to_group(result, "observed_data", table))
-    return result
-
-
-def _refuse(function: str, arguments: Mapping[str, object], model: pm.Model) -> None:
-    """Name our own function where one of PyMC's would return nothing, or fail with no way out."""
-    is_chosen = model.observed_RVs or arguments.get("var_names") or arguments.get("sample_vars")
-    why = "since a calibration's observations are no random variable of the model"
-    if function == "sample_posterior_predictive" and not is_chosen:
-        raise ValueError(
-            f"pm.sample_posterior_predictive has nothing to draw, {why}. Use pmc.predict(idata), or "
-            "pmc.posterior_predictive(idata) for ArviZ's plots. For an emulator_model, use pmc.Emulator(idata)."
-        )
-    if function == "compute_log_likelihood" and not is_chosen:
-        raise ValueError(
-            f"pm.compute_log_likelihood has nothing to compute, {why}. Use pmc.log_likelihood(idata)."
-        )
-    if function in ("do", "observe") and any(
-        own is not None for own in dict.values(model.rvs_to_initial_values)
-    ):
-        raise NotImplementedError(
-            f"pm.{function} cannot copy a model that has starting values, as this one needs to start within its bounds "
-            "or constraint. Fix a parameter with pmc.calibration_model(..., parameters={name: value})."
-        )
+    return with_advice(result)

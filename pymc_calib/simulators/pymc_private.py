@@ -1,13 +1,15 @@
-"""Every use of PyMC's and PyTensor's private interfaces, so that an upgrade has one place to check."""
+"""Every use of PyMC's, PyTensor's and xarray's private interfaces, so that an upgrade has one place to check."""
 
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 from pymc.logprob.abstract import _logprob
 from pymc.util import treedict
 from pytensor.graph.replace import _vectorize_node
@@ -93,34 +95,67 @@ _WATCHED = {
 def watch_calls(model: pm.Model, data: str, watcher: Watcher) -> None:
     """Have ``watcher`` called, with the function's name and arguments, when a user gives the model to one of a few.
 
-    PyMC has no hook for that. But each of them soon reads the model's starting values, or the name of its ``data``,
-    which survives a copy of the model. Should that change, the watcher is merely not called.
+    PyMC has no hook for that. But each of them soon looks for a name that the model lacks, or reads its starting
+    values, or the name of its ``data``, which survives a copy. Should that change, the watcher is merely not called.
     """
-    variable, starts = model[data], model.root.rvs_to_initial_values
-    variable.tag.watcher, variable.__class__ = watcher, _WatchedData
-    starts.watcher, starts.__class__ = watcher, _WatchedStarts
+    variable = model[data]
+    variable.tag.watchers, variable.__class__ = [watcher], _WatchedData
+    for table, kind in (
+        (model.root.rvs_to_initial_values, _WatchedStarts),
+        (model.root.named_vars, _WatchedNames),
+    ):
+        table.watchers, table.__class__ = [*getattr(table, "watchers", ()), watcher], kind
 
 
-def _tell(watcher: Watcher | None) -> None:
+def _tell(watchers: Sequence[Watcher]) -> None:
     """Find the function of PyMC's that was called from outside it."""
     frame: FrameType | None = sys._getframe(2)
     entry = None
     while frame and frame.f_globals.get("__name__", "").startswith("pymc."):
         entry, frame = frame, frame.f_back
-    if watcher and entry and entry.f_code in _WATCHED:
-        watcher(entry.f_code.co_name, entry.f_locals, pm.modelcontext(entry.f_locals["model"]))
+    if entry and entry.f_code in _WATCHED:
+        for watcher in watchers:
+            watcher(entry.f_code.co_name, entry.f_locals, pm.modelcontext(entry.f_locals["model"]))
 
 
 class _WatchedData(TensorSharedVariable):
     def __getattribute__(self, name: str) -> Any:
         if name == "name":
-            _tell(getattr(self.tag, "watcher", None))
+            _tell(getattr(self.tag, "watchers", ()))
         return super().__getattribute__(name)
 
 
 class _WatchedStarts(treedict):
-    watcher: Watcher | None = None
+    watchers: Sequence[Watcher] = ()
 
     def values(self) -> Any:
-        _tell(self.watcher)
+        _tell(self.watchers)
         return super().values()
+
+
+class _WatchedNames(treedict):
+    watchers: Sequence[Watcher] = ()
+
+    def __missing__(self, name: str) -> NoReturn:
+        _tell(self.watchers)
+        raise KeyError(name)
+
+
+def explain_missing_group(tree: xr.DataTree, group: str, message: str) -> None:
+    """Give this one tree's KeyError for a ``group`` a message. A subclass would not equal its own saved copy."""
+    vars(tree)["_get_item"] = _Lookup(tree, group, message)
+
+
+class _Lookup(NamedTuple):
+    tree: xr.DataTree
+    group: str
+    message: str
+
+    def __call__(self, path: Any) -> Any:
+        if str(path) == self.group and self.group not in self.tree:
+            raise KeyError(self.message)
+        return xr.DataTree._get_item(self.tree, path)
+
+    def __reduce__(self) -> tuple:
+        """A pickle of the tree needs nothing of ours."""
+        return partial, (xr.DataTree._get_item, self.tree)

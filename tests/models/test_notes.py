@@ -1,5 +1,6 @@
 """What a result says of itself, and PyMC's and ArviZ's functions on our models."""
 
+import pickle
 import warnings
 from importlib.metadata import distributions
 
@@ -130,6 +131,8 @@ def test_pymcs_functions_name_ours_or_work(model, result):
             pm.sample_posterior_predictive(result, own)
         with own, pytest.raises(ValueError, match=r"pmc\.log_likelihood"):
             pm.compute_log_likelihood(result)
+    with pytest.raises(ValueError, match=r"pmc\.predict"):
+        pm.sample_posterior_predictive(result, model, var_names=["calib_observations"])
     copied = pm.sample_posterior_predictive(result, model, var_names=["level"], progressbar=False)
     np.testing.assert_array_equal(copied["posterior_predictive"]["level"], result["posterior"]["level"])
 
@@ -154,6 +157,57 @@ def test_a_parameter_that_pymc_holds_counts_as_fixed(route, hold):
     assert list(found.index) == [RATE]
     assert found["mean"].item() == pytest.approx(0.4, abs=0.015)
     assert found["sd"].item() == pytest.approx(0.0365, rel=0.25)
+
+
+def test_a_bare_result_tells_arviz_our_function_and_is_still_a_plain_tree(model):
+    bare = sampled(model, draws=5)
+    for plot in (az.plot_ppc_dist, az.plot_ppc_interval, az.plot_ppc_pit, az.plot_ppc_tstat):
+        with pytest.raises(KeyError, match=r"pmc\.posterior_predictive"):
+            plot(bare)
+    pickled = pickle.dumps(bare)
+    assert b"pymc_calib.simulators" not in pickled
+    xr.testing.assert_identical(pickle.loads(pickled), bare)
+    bare["posterior_predictive"] = pmc.posterior_predictive(bare)["posterior_predictive"]
+    assert bare["posterior_predictive"].sizes["draw"] == 5
+
+
+@pytest.mark.parametrize("hold", [pm.do, pm.observe])
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        ({"calib_observations": np.ones(5)}, "Give other data to pmc.calibration_model"),
+        ({DOSE: 1.2}, r"pmc.predict\(idata, controls="),
+        ({RATE: 0.2}, "is named 'Dn"),
+        ({"level": 2.5}, r"outside its bounds \(0, 2\)"),
+    ],
+)
+def test_what_pymc_cannot_hold_names_the_way_out(model, hold, held, message):
+    with pytest.raises(ValueError, match=message):
+        hold(model, held)
+
+
+def test_a_parameter_that_is_spread_over_failed_runs_is_not_held_in_vain():
+    design = pmc.latin_hypercube({"a": (0, 1), "b": (0, 1)}, 60, random_seed=0)
+    outputs = np.where(design[["a"]] > 0.75, np.nan, design.to_numpy())
+    with warnings.catch_warnings(action="ignore"):
+        runs, options = pmc.Ensemble(design, outputs), {"kernel": "matern52", "hyperparameters": "mode"}
+        model = pmc.calibration_model(runs, pmc.Observations([0.3, 0.5], sd=0.1), discrepancy=None, **options)
+    with pytest.raises(ValueError, match="would not reach the likelihood"):
+        pm.do(model, {"a": 0.5})
+
+
+@pytest.mark.parametrize("hold", [pm.do, pm.observe])
+def test_a_value_for_each_experiment_reaches_the_simulator(hold):
+    """The variable lists the experiments in another order than the observations do."""
+    observations = pmc.Observations([1.0, 2.0], sd=0.1, experiment=["north", "south"])
+    with pm.Model(coords={"site": ["south", "north"]}) as model:
+        given = {"level": pm.Uniform("level", 0, 3, dims="site")}
+        pmc.calibration_model(
+            np.square, observations, bounds={"level": (0, 3)}, parameters=given, discrepancy=None
+        )
+    held = hold(model, {"level": np.array([1.5, 0.5])})
+    (outputs,) = held.replace_rvs_by_values([held["calib_outputs"]])
+    np.testing.assert_allclose(outputs.eval(mode="FAST_COMPILE"), [0.25, 2.25])
 
 
 def test_a_model_that_pymc_cannot_copy_names_the_way_out():
