@@ -22,9 +22,11 @@ _LEAST_INSIDE = 0.05  # As for any other prior.
 _POINTS = 4000
 # The earlier posterior's tail: the share of its draws there, and the least fall of its log density, which may be flat.
 _TAIL, _TAIL_FALL = 0.002, 3.0
-# Fewer draws cannot show a shape that is not normal. That matters unless the posterior is far narrower in every input.
-_FEWEST_AMONG, _NARROW = 10, 0.3
-_LARGEST_ERROR = 0.15  # In sds of the posterior.
+# Fewer draws cannot show the density's shape. That matters unless the posterior is far narrower in every input.
+_FEWEST_AMONG, _NARROW = 30, 0.3
+_LARGEST_ERROR = (
+    0.12  # In sds of the posterior. It is itself a rough estimate, of an error that should be under 0.15.
+)
 
 
 def refuse_outlying_draws(found: Mapping[str, Found], inputs: InputSpace) -> None:
@@ -108,8 +110,8 @@ def _doubt(joint: JointDensity, points: np.ndarray) -> str:
     tail, typical = np.quantile(joint.log_density(earlier), [_TAIL, 0.5])
     if np.median(here) < min(tail, typical - _TAIL_FALL):
         return "the new observations pull the posterior far into their tail, of which they say nothing"
-    is_shaped = len(joint.mixture.weights) > 1 and (points.std(axis=0) > _NARROW * earlier.std(axis=0)).any()
-    if is_shaped and joint.draws_among(points) < _FEWEST_AMONG:
+    is_wide = (points.std(axis=0) > _NARROW * earlier.std(axis=0)).any()
+    if is_wide and joint.draws_among(points) < _FEWEST_AMONG:
         return "hardly any of those lies where the posterior does"
     means = [softmax(own.log_density(points) - here) @ points for own in joint.halves]
     # Half the difference between two halves is the error of the whole.

@@ -85,7 +85,7 @@ class _ScoreMixture(Continuous):
 
     def logp(value: Tensor, log_weights: Tensor, means: Tensor, sds: Tensor, *scoring: Tensor) -> Tensor:
         score, log_slope = _Scoring(*scoring).score(value)
-        parts = log_weights - pt.log(sds) - ((score[..., None] - means) / sds) ** 2 / 2
+        parts = log_weights - pt.log(sds) - pt.sqr((score[..., None] - means) / sds) / 2
         return _log_sum(parts) - LOG_ROOT_TWO_PI + log_slope
 
 
@@ -99,8 +99,10 @@ def add_jointly(prior: InputPrior, labels: Mapping[str, str]) -> dict[str, Tenso
     """Add a variable for each input of the prior's joint density, under its label."""
     if (joint := prior.joint) is None:
         return {}
-    inputs, mixture, variables, scores = prior.inputs, joint.mixture, {}, list[Tensor]()
-    inverses, sds = np.linalg.inv(mixture.roots), mixture.roots.diagonal(axis1=1, axis2=2)
+    inputs, mixture, variables = prior.inputs, joint.mixture, {}
+    sds = mixture.roots.diagonal(axis1=1, axis2=2)
+    # Each component's weight given the inputs so far, and those inputs in its own units.
+    log_weights, whitened = pt.as_tensor(np.log(mixture.weights)), list[Tensor]()
     for at, name in enumerate(joint.names):
         is_log, (lower, upper) = (
             inputs.log[inputs.find(name)],
@@ -110,12 +112,9 @@ def add_jointly(prior: InputPrior, labels: Mapping[str, str]) -> dict[str, Tenso
         scoring = _Scoring(first, last - first, is_log, joint.is_warped[at])
         # An input that is not warped has its point in the unit cube as its score, and here its place between its ends.
         shift, factor = (0.0, 1.0) if joint.is_warped[at] else (joint.ends[0, at], np.ptp(joint.ends[:, at]))
-        log_weights, means = np.log(mixture.weights / sds[:, :at].prod(axis=1)), mixture.means[:, at]
-        if at:
-            whitened = (inverses[:, :at, :at] * (pt.stack(scores) - mixture.means[:, None, :at])).sum(axis=-1)
-            log_weights = log_weights - (whitened**2).sum(axis=-1) / 2
-            means = means + (mixture.roots[:, at, :at] * whitened).sum(axis=-1)
-        log_weights = pt.as_tensor(log_weights)
+        means = sum(
+            (mixture.roots[:, at, before] * own for before, own in enumerate(whitened)), mixture.means[:, at]
+        )
         parameters = (
             log_weights - _log_sum(log_weights),
             (means - shift) / factor,
@@ -130,7 +129,8 @@ def add_jointly(prior: InputPrior, labels: Mapping[str, str]) -> dict[str, Tenso
             )
             extent = logit((np.quantile(prior.draws[name], _EXTENT) - lower) / (upper - lower))
             pm.modelcontext(None).rvs_to_values[variables[name]].tag.extent = extent.clip(-30, 30)
-        scores.append(shift + factor * scoring.score(variables[name])[0])
+        whitened.append((shift + factor * scoring.score(variables[name])[0] - means) / sds[:, at])
+        log_weights = log_weights - np.log(sds[:, at]) - pt.sqr(whitened[-1]) / 2
     return variables
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtri
 
+from pymc_calib.data.names import safe_names
 from pymc_calib.storage.formats import FREE_VARIABLE_ATTRIBUTE
 
 _FEWEST_DRAWS = 8  # Each half of a chain then has two pairs of autocorrelations.
@@ -32,12 +33,19 @@ def convergence_findings(idata: xr.DataTree) -> list[str]:
     Quantities that never change are ignored, unless ``sample`` marked them as free variables.
     """
     posterior = idata["posterior"].to_dataset().transpose("chain", "draw", ...)
-    varying = {str(name): _varying_entries(values) for name, values in posterior.data_vars.items()}
+    varying = {_as_typed(values): _varying_entries(values) for values in posterior.data_vars.values()}
     varying = {name: draws for name, draws in varying.items() if len(draws)}
     free = [values for values in posterior.data_vars.values() if FREE_VARIABLE_ATTRIBUTE in values.attrs]
     if posterior.sizes["draw"] < _FEWEST_DRAWS and (free or varying):
         return [f"{posterior.sizes['draw']} draws per chain are too few to judge convergence. Raise `draws`."]
     return _stuck_findings(free) + _mixing_findings(varying) + _divergence_findings(idata)
+
+
+def _as_typed(values: xr.DataArray) -> str:
+    """Return a variable's name, or the user's own if that had to be repaired."""
+    prefix, colons, name = str(values.name).rpartition("::")
+    typed = str(values.attrs.get("long_name", name))
+    return prefix + colons + (typed if safe_names([typed], ())[typed] == name else name)
 
 
 def _entries(values: xr.DataArray) -> np.ndarray:
@@ -55,7 +63,7 @@ def _varying_entries(values: xr.DataArray) -> np.ndarray:
 
 
 def _stuck_findings(free: list[xr.DataArray]) -> list[str]:
-    stuck = [str(values.name) for values in free if _is_stuck(_entries(values))]
+    stuck = [_as_typed(values) for values in free if _is_stuck(_entries(values))]
     if not stuck:
         return []
     return [

@@ -12,6 +12,7 @@ from pymc.step_methods.compound import BlockedStep
 from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pytensor.graph.basic import Variable
 
+from pymc_calib.data.names import safe_names
 from pymc_calib.data.pairing import along_dims
 from pymc_calib.steps.base import ChainStep
 from pymc_calib.steps.target import StartError
@@ -29,8 +30,10 @@ def initvals_by_chain(
         raise ValueError(f"`initvals` has {len(given)} entries for {chains} chains. Give one, or one each.")
     if not all(each is None or isinstance(each, Mapping) for each in given):
         raise TypeError("`initvals` must map variables' names to values, or be a list of such mappings.")
-    named = [{_name_of(key): value for key, value in (each or {}).items()} for each in given]
     known = {variable.name for variable in model.free_RVs + model.value_vars}
+    named = [
+        {_in_model(_name_of(key), known): value for key, value in (each or {}).items()} for each in given
+    ]
     if unknown := {name for each in named for name in each} - known:
         raise ValueError(
             f"`initvals` names {sorted(unknown)}, but the model's free variables are "
@@ -51,6 +54,11 @@ def initvals_by_chain(
         ):
             raise ValueError(f"`initvals` gives {name!r} the shape {np.shape(value)}, but it needs {shape}.")
     return named
+
+
+def _in_model(name: str, known: set[str]) -> str:
+    """Return the variable of an input whose name had to be repaired; otherwise the name itself."""
+    return name if name in known or (safe := safe_names([str(name)], ())[str(name)]) not in known else safe
 
 
 def _name_of(key: str | Variable) -> str:

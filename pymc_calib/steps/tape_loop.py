@@ -24,7 +24,23 @@ OPERATIONS = (
         "Softplus",
     ),
     *("Maximum", "Minimum", "Expm1", "Log1p", "Pow", "Sqrt", "Abs", "Floor", "GammaLn", "Erf", "Erfc"),
+    "Erfinv",
 )
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _erfinv(value: float) -> float:
+    """Numba has none. Halley's method, from an approximation that is right to three digits."""
+    size = abs(value)
+    if not size < 1:
+        return value * math.inf if size == 1 else math.nan
+    logarithm = math.log1p(-size) + math.log1p(size)
+    centre = 4.33 + logarithm / 2
+    root = math.sqrt(math.sqrt(centre * centre - 6.8 * logarithm) - centre)
+    for _ in range(3):
+        miss = math.erf(root) - size if size < 0.5 else 1 - size - math.erfc(root)
+        root -= miss / (2 / math.sqrt(math.pi) * math.exp(-root * root) + root * miss)
+    return math.copysign(root, value)
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
@@ -89,8 +105,10 @@ def run(
                 value = math.lgamma(a)
             elif code == 23:
                 value = math.erf(a)
-            else:
+            elif code == 24:
                 value = math.erfc(a)
+            else:
+                value = _erfinv(a)
             registers[instructions[at, 4]] = value
         for at in range(len(results)):
             out[row, at] = registers[results[at]]

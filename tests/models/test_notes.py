@@ -14,6 +14,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import pymc_calib as pmc
+from pymc_calib.sampling.starts import initvals_by_chain
 from tests.plots.reading import texts
 
 pytestmark = pytest.mark.slow
@@ -114,6 +115,19 @@ def test_units_reach_predictions_tables_and_axes(route, result):
         ]
     for plot, source, labels in plots:
         assert labels <= texts(plot(source, figure=Figure())).keys()
+
+
+def test_a_repaired_name_is_taken_and_shown_as_typed(model, result):
+    assert RATE in " ".join(own.message for own in pmc.check(result).findings if own.kind == "convergence")
+    assert initvals_by_chain(model, {RATE: 0.3}, 1) == [{"Dn [m2_s]": 0.3}]
+    typed = {
+        name: draws.attrs.get("long_name", name) for name, draws in result["posterior"].data_vars.items()
+    }
+    assert RATE in az.summary(result, kind="stats").rename(typed).index
+    plt.switch_backend("agg")
+    drawn = az.plot_trace(result, var_names=["Dn [m2_s]"], labeller=az.labels.MapLabeller(var_name_map=typed))
+    assert drawn.viz["figure"].item().axes[0].get_title() == RATE
+    plt.close("all")
 
 
 def test_a_checkpoint_goes_on_whatever_the_units(route, result, folder):

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import pymc_calib as pmc
 from pymc_calib.models.distributions import LogitNormal
@@ -30,7 +30,18 @@ GRAPHS = {
     ],
     "functions": [
         own(A)
-        for own in (pt.exp, pt.log, pt.sigmoid, pt.softplus, pt.expm1, pt.log1p, pt.sqrt, pt.erf, pt.erfc)
+        for own in (
+            pt.exp,
+            pt.log,
+            pt.sigmoid,
+            pt.softplus,
+            pt.expm1,
+            pt.log1p,
+            pt.sqrt,
+            pt.erf,
+            pt.erfc,
+            pt.erfinv,
+        )
     ]
     + [pt.gammaln(abs(A)), pt.maximum(A, pt.log(B)), pt.minimum(pt.log(A), B), pt.clip(A, -1, 0.5)],
     "logic": [
@@ -121,3 +132,10 @@ def test_a_share_has_the_logit_normal_density_and_a_transform():
     assert logp == pytest.approx(stats.norm.logpdf(5, 2, 3))
     draws = pm.draw(share, 300, random_seed=0, mode="FAST_COMPILE")
     assert stats.kstest(stats.logistic.ppf(draws), stats.norm(2, 3).cdf).pvalue > 0.001
+
+
+def test_the_inverse_error_function_is_scipys():
+    tails = 1 - np.logspace(-15, -1, 30)
+    values, x = np.r_[np.linspace(-1, 1, 41), tails, -tails, 1e-20, 1.5], pt.vector(shape=(1,))
+    found = Tape(pt.erfinv(x), 1, {x: np.arange(1)}, {}).over(values[:, None])
+    np.testing.assert_allclose(found[:, 0], special.erfinv(values), rtol=1e-13)
