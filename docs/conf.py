@@ -2,6 +2,11 @@
 
 from importlib import metadata
 
+from docutils import nodes
+from docutils.utils.math.latex2mathml import tex2mathml
+from sphinx.application import Sphinx
+from sphinx.writers.html5 import HTML5Translator
+
 project = "pymc_calib"
 author = copyright = "The pymc_calib developers"
 version = release = metadata.version(project)
@@ -9,6 +14,7 @@ version = release = metadata.version(project)
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 myst_enable_extensions = ["dollarmath"]
+myst_update_mathjax = False
 myst_dmath_allow_digits = myst_dmath_allow_space = False
 
 # build.py has run the pages, and hands each over as a notebook under its own name, so that links still work.
@@ -34,3 +40,14 @@ napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme_options = {"page_width": "1200px", "body_max_width": "none"}
 html_static_path = ["static"]
+html_math_renderer = "mathml"
+
+
+def _write_math(translator: HTML5Translator, node: nodes.Element) -> None:
+    translator.body.append(tex2mathml(node.astext(), as_block=isinstance(node, nodes.math_block)))
+    raise nodes.SkipNode
+
+
+def setup(app: Sphinx) -> None:
+    # Browsers draw MathML themselves, whereas Sphinx's default fetches a script.
+    app.add_html_math_renderer("mathml", (_write_math, None), (_write_math, None))
