@@ -10,6 +10,7 @@ Their disagreement thus widens the result, and the factor f is what held-out run
 import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 from typing import Self
@@ -20,6 +21,7 @@ from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed
 from pymc_calib.forward.gp_emulator import GPEmulator
 from pymc_calib.forward.model import ForwardModel, Gaussian, Marginal, Reducible
+from pymc_calib.forward.sketch import probes_among
 from pymc_calib.gp.basis import FilledOutputs
 from pymc_calib.gp.forms import kernel_of
 from pymc_calib.gp.kernel import Kernel
@@ -181,13 +183,29 @@ class Blend(ForwardModel):
         ], self.hyper
 
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray:
-        means, variances = self._members.at_point(point, variance=variance, gradients=gradients).swapaxes(
-            0, 1
-        )
-        mean = self._weights @ means
-        gaps = variance * (means - mean[self._owners])
+        members = self._members.at_point(point, variance=variance, gradients=gradients)
+        return self._merged_at_point(members[:, 0], members[:, 1], variance)
+
+    def roughly_at(self, point: np.ndarray) -> np.ndarray:
+        """Each member has a multiple of the variance of its component's leader."""
+        is_leader, multiples = self._variance_multiples
+        members = self._members.each_at_point(point, is_leader, True)
+        return self._merged_at_point(members[:, 0], multiples @ members[:, 1], True)
+
+    @cached_property
+    def _variance_multiples(self) -> tuple[list[bool], np.ndarray]:
+        (own,) = self._members.marginals(probes_among(self.features(self.ensemble.unit_design)))
+        leaders, members = self._leaders[self._owners], np.arange(len(self._owners))
+        ratios = np.median(own.variance / own.variance[:, leaders], axis=0)
+        return (leaders == members).tolist(), ratios[:, None] * (leaders[:, None] == members)
+
+    def _merged_at_point(self, means: np.ndarray, variances: np.ndarray, with_gaps: bool) -> np.ndarray:
+        out = np.empty((self.n_latents, 2, means.shape[1]))
+        mean = out[:, 0] = self._weights @ means
+        gaps = with_gaps * (means - mean[self._owners])
         gaps[:, 1:] *= 2
-        return np.stack([mean, self._widened @ (variances + gaps[:, :1] * gaps)], axis=1)
+        out[:, 1] = self._widened @ (variances + gaps[:, :1] * gaps)
+        return out
 
     def with_runs(self, points: np.ndarray) -> Self:
         if not len(points):

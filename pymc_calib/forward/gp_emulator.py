@@ -239,8 +239,17 @@ class GPEmulator(ForwardModel):
         return grad_points, grad_hyper
 
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray:
-        near = (process.around(point[None]) for process in self._processes)
-        return np.array([own.at_point(point, variance=variance, gradients=gradients) for own in near])
+        return self.each_at_point(point, [variance] * self.n_latents, gradients)
+
+    def each_at_point(self, point: np.ndarray, variances: Sequence[bool], gradients: bool) -> np.ndarray:
+        """As :meth:`at_point`, with the variances of only some processes."""
+        pairs = zip(self._processes, variances, strict=True)
+        return np.array(
+            [
+                own.around(point[None]).at_point(point, variance=flag, gradients=gradients)
+                for own, flag in pairs
+            ]
+        )
 
     def with_runs(
         self, points: np.ndarray, latents: np.ndarray | None = None, *, is_planned: bool = True

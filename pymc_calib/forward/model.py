@@ -214,6 +214,10 @@ class ForwardModel(ABC):
         """
         return None
 
+    def roughly_at(self, point: np.ndarray) -> np.ndarray | None:
+        """As :meth:`at_point` with all its parts, but the variance may be a little off. It steers trajectories."""
+        return self.at_point(point, variance=True, gradients=True)
+
     @cached_property
     def ensemble(self) -> Ensemble:
         """The runs that it was fitted to."""

@@ -13,15 +13,19 @@ from pymc_calib.storage.records import Record
 _N_PROBES = 64
 
 
+def probes_among(runs: np.ndarray) -> np.ndarray:
+    """Return points at which to compare variances. They lie between runs, and so in the region that those fill."""
+    ends, shares = np.random.default_rng(0).choice(runs, (2, _N_PROBES)), np.linspace(0.1, 0.5, _N_PROBES)
+    return ends[0] + shares[:, None] * (ends[1] - ends[0])
+
+
 class Sketch(ForwardModel):
     """Each latent of ``whole`` has the mean of one of the ``processes``, and a multiple of the first's covariance."""
 
     def __init__(self, whole: ForwardModel, processes: Sequence[ConditionedGP]) -> None:
         super().__init__(whole.inputs, whole.outputs, whole.basis)
         self.discarded, self.numbers_per_point = whole.discarded, whole.numbers_per_point
-        self._processes, runs = processes, processes[0].component.points
-        ends, shares = np.random.default_rng(0).choice(runs, (2, _N_PROBES)), np.linspace(0.1, 0.5, _N_PROBES)
-        probes = ends[0] + shares[:, None] * (ends[1] - ends[0])
+        self._processes, probes = processes, probes_among(processes[0].component.points)
         ratios = whole.marginals(probes)[0].variance / processes[0].marginal(probes)[1][:, None]
         self._factors = np.median(ratios, axis=0)[:, None, None, None]
 

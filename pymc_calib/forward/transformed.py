@@ -136,6 +136,9 @@ class Rescaled(Transformed):
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray | None:
         return self.member.at_point(point, variance=variance, gradients=gradients)
 
+    def roughly_at(self, point: np.ndarray) -> np.ndarray | None:
+        return self.member.roughly_at(point)
+
 
 class Logged(Transformed):
     """With m the member's mean, exp(m + δ) ≈ exp(m) (1 + δ). So the basis moves, and E becomes latents."""

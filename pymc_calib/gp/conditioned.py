@@ -154,13 +154,13 @@ class ConditionedGP:
 
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray:
         """Return a row for the mean and one for the variance: the value, then its gradient; 0 if not asked for."""
-        if variance and gradients and (family := self._kernel.unwarped.plain_family) is not None:
-            (warped,), (slopes,) = self._kernel.with_slopes(point[None])
-            beta, columns = self._shape[0][self._kernel.input_of_feature], self.component.warped_columns
-            out = moments_at(
-                family, beta, self._shape[1], warped, slopes, columns, self._factor.T, self.coefficients
-            )
-            out[1, 0] += nugget_of(self.hyper)
+        if gradients and (fixed := self._for_one_point):
+            warped = self._kernel.with_slopes(point[None])
+            out = moments_at(*fixed[:3], warped[0, 0], warped[1, 0], *fixed[3:], variance)
+            if variance:
+                out[1, 0] += nugget_of(self.hyper)
+            else:
+                out[1] = 0.0
             return out
         points, out = point[None], np.zeros((2, len(point) + 1))
         if variance:
@@ -173,6 +173,14 @@ class ConditionedGP:
         if gradients and variance:
             out[1, 1:] = self.pull_back(points, np.zeros(1), np.ones((1, 1)))[0][0]
         return out
+
+    @cached_property
+    def _for_one_point(self) -> tuple | None:
+        """The arguments of :func:`moments_at` that never change, if it serves this kernel."""
+        if (family := self._kernel.unwarped.plain_family) is None:
+            return None
+        beta, columns = self._shape[0][self._kernel.input_of_feature], self.component.warped_columns
+        return family, beta, self._shape[1], columns, self._factor.T, self.coefficients
 
     def leave_one_out(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and variance of each chosen run's weight, noise included, given the other runs.

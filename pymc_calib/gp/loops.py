@@ -234,10 +234,12 @@ def moments_at(
     columns: np.ndarray,
     upper: np.ndarray,
     coefficients: np.ndarray,
+    with_variance: bool,
 ) -> np.ndarray:
     """Return a row for a process's mean at a point, and one for its variance: the value, then its gradient.
 
-    ``upper`` is the runs' Cholesky factor, and ``stretches`` multiply the gradients.
+    ``upper`` is the runs' Cholesky factor, and ``stretches`` multiply the gradients. Unless ``with_variance``, the
+    second row is void.
     """
     size, out = len(coefficients), np.zeros((2, 1 + len(point)))
     solved, slopes, mean, explained = np.empty(size), np.empty(size), 0.0, 0.0
@@ -246,12 +248,12 @@ def moments_at(
     for run in range(size):
         solved[run] *= variance
         mean += solved[run] * coefficients[run]
-    for run in range(size):
+    for run in range(size * with_variance):
         own = solved[run] = solved[run] / upper[run, run]
         rest, entries, explained = solved[run + 1 :], upper[run][run + 1 :], explained + own * own
         for at in range(len(rest)):
             rest[at] -= own * entries[at]
-    for run in range(size - 1, -1, -1):
+    for run in range(size * with_variance - 1, -1, -1):
         rest, entries, own = solved[run + 1 :], upper[run][run + 1 :], solved[run]
         for at in range(len(rest)):
             own -= rest[at] * entries[at]

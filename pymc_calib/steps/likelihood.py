@@ -4,12 +4,15 @@ import copy
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_calib.forward.model import ForwardModel, Gaussian
-from pymc_calib.models.likelihood import Inputs, Likelihood
+from pymc_calib.models.likelihood import DIFFERENCE, Inputs, Likelihood
+
+_TINY = 1e-300  # So that no step is 0.
 
 
 class Role(IntEnum):
@@ -84,8 +87,13 @@ class Part:
         )
 
     def logp_and_grad(self, packed: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the log density and its gradient, at inputs that leave the blocks as they are."""
-        return self.likelihood.value_and_gradient(packed, self.forward)
+        """Return about the log density and its gradient, at inputs that leave the blocks as they are."""
+        likelihood, points = self.likelihood, self.likelihood.unpack(packed).points
+        if len(points) == 1 and likelihood.is_valid(packed):
+            if (moments := self.forward.roughly_at(points[0])) is not None:
+                logp, gradient = _through_latents(likelihood, packed, moments)
+                return self.runs_logp + logp, gradient
+        return likelihood.value_and_gradient(packed, self.forward)
 
     def put_runs_grad(self, component: int, grad_packed: np.ndarray) -> None:
         """Write the gradient of one block's share of ``runs_logp`` into its place in ``grad_packed``."""
@@ -102,6 +110,42 @@ class Part:
         if (experiments := changed.points.any(axis=1)).any():
             return blocks, Role.INPUT_OF_ALL if experiments.all() else Role.INPUT_OF_SOME
         return blocks, Role.SEEN if is_changed.any() else Role.UNSEEN
+
+
+def _through_latents(
+    likelihood: Likelihood, packed: np.ndarray, moments: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """Return one experiment's term and its gradient, given the latents' ``moments`` with their own gradients.
+
+    One batch differences the term in those and in the errors' hyperparameters, however many inputs there are. A row
+    is the latents' means, their variances, and then those hyperparameters.
+    """
+    observed, inputs, count = likelihood.observed, likelihood.unpack(packed), len(moments)
+    assert observed
+    first = inputs.hyper.size + inputs.points.size
+    centre = np.concatenate([moments[:, 0, 0], moments[:, 1, 0], packed[first:]])
+    steps = DIFFERENCE * centre + _TINY
+    steps[:count] = DIFFERENCE
+    # The term is quadratic in the means, and may be very steep, so they alone are stepped both ways.
+    rows = centre + steps * _stencil(len(centre), count)
+    gaussian = Gaussian(rows.T[:count, :, None].copy(), rows.T[count : 2 * count, :, None, None].copy())
+    own = likelihood.unpack(np.hstack([np.zeros((len(rows), first)), rows[:, 2 * count :]]))
+    logp = observed.logp([gaussian], observed.bias_covariance(own.discrepancy), *own[3:])
+    gradient = np.zeros(len(packed))
+    if not np.isfinite(logp).all():
+        return -math.inf, gradient
+    slopes = (logp[: len(centre)] - logp[-1]) / steps
+    slopes[:count] = (logp[:count] - logp[len(centre) : -1]) / (2 * DIFFERENCE)
+    gradient[inputs.hyper.size : first] = (
+        slopes[:count] @ moments[:, 0, 1:] + slopes[count : 2 * count] @ moments[:, 1, 1:]
+    )
+    gradient[first:] = slopes[2 * count :]
+    return float(logp[-1]), gradient
+
+
+@cache
+def _stencil(size: int, n_central: int) -> np.ndarray:
+    return np.vstack([np.eye(size), -np.eye(n_central, size), np.zeros(size)])
 
 
 def sketch_of(likelihood: Likelihood) -> Likelihood:

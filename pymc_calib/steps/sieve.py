@@ -13,9 +13,8 @@ import numpy as np
 from pymc_calib.steps.memory import stored
 
 _FEWEST_PASSING = 4.5  # In an iteration. Hardly any then goes without a proposal.
-_LARGEST_ERROR = (
-    1.3  # The sd of a sketch's error in the log density, beyond which too many would have to pass.
-)
+# The sd of a sketch's error in the log density, beyond which too many would have to pass.
+_LARGEST_ERROR = 1.3
 _LOG_LEAST_CHANCE = math.log(0.01)  # Where the sketch is far too low, a chain still gets in.
 
 

@@ -6,7 +6,7 @@ points at once. A point's result has the same bits in any batch.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from pymc_calib.steps.tape_gradient import pulled_back
 from pymc_calib.steps.tape_loop import OPERATIONS, run
 
 _MOST_NUMBERS = 50_000  # Recording takes a few µs for each.
@@ -65,11 +66,38 @@ class Tape:
             is_whole = np.dtype(variable.dtype).kind != "f"
             known[variable] = writer.map("Nearest", _Varying(own)) if is_whole else _Varying(own)
         with np.errstate(all="ignore"):
-            self._results = writer.registers_of(writer.follow(graph, known)).astype(np.uint32)
-        self._instructions = np.array(writer.needed_for(self._results), np.uint32).reshape(-1, 5)
-        self._registers = np.array(writer.registers)
+            self._take(writer, writer.registers_of(writer.follow(graph, known)))
         if len(self._instructions) > _MOST_INSTRUCTIONS:
             raise UnsupportedError
+
+    def _take(self, writer: "_Writer", results: np.ndarray) -> None:
+        self._size, self._results = writer.size, results.astype(np.uint32)
+        self._instructions = np.array(writer.needed_for(self._results), np.uint32).reshape(-1, 5)
+        self._registers = np.array(writer.registers)
+
+    @cached_property
+    def gradient(self) -> "Tape":
+        """The tape of the gradient of a weighted sum of the results. It takes a position, and then the weights."""
+        writer, size = _Writer(self._size + len(self._results)), self._size
+        moved = [*range(size), *map(writer.constant, self._registers[size:].tolist())]
+        steps = [(OPERATIONS[code], *rest) for code, *rest in self._instructions.tolist()]
+        for name, *operands, result in steps:
+            moved[result] = writer.write(name, *(moved[own] for own in operands))
+        grads: dict[int, int] = {}
+
+        def add(register: int, grad: int) -> None:
+            grads[register] = writer.write("Add", grads[register], grad) if register in grads else grad
+
+        for weight, register in enumerate(self._results.tolist(), size):
+            add(register, weight)
+        for name, *operands, result in reversed(steps):
+            if result in grads:
+                given = tuple(moved[own] for own in operands), moved[result], grads[result]
+                for at, grad in pulled_back(name, *given, writer.write, writer.constant).items():
+                    add(operands[at], grad)
+        new = object.__new__(Tape)
+        new._take(writer, np.array([grads.get(at, writer.constant(0.0)) for at in range(size)]))
+        return new
 
     def over(self, positions: np.ndarray) -> np.ndarray:
         """Return a row for each row of ``positions``, which must be contiguous."""
@@ -86,12 +114,12 @@ class _Writer:
     """Follows a graph with registers in place of numbers. Equal constants and equal operations share a register."""
 
     def __init__(self, size: int) -> None:
-        self.registers = [math.nan] * size
+        self.size, self.registers = size, [math.nan] * size
         self._constants: dict[str, int] = {}
         self._written: dict[tuple[int, ...], int] = {}
         self._n_numbers = 0
-        zero, half, one = map(self._constant, (0.0, 0.5, 1.0))
-        write = self._write
+        zero, half, one = map(self.constant, (0.0, 0.5, 1.0))
+        write = self.write
         self._derived: dict[str, Callable[..., int]] = {
             "Identity": lambda a: a,
             "Second": lambda _, b: b,
@@ -102,19 +130,19 @@ class _Writer:
             "GT": lambda a, b: write("LT", b, a),
             "GE": lambda a, b: write("LE", b, a),
             "IsNan": lambda a: write("NEQ", a, a),
-            "IsInf": lambda a: write("EQ", write("Abs", a), self._constant(math.inf)),
+            "IsInf": lambda a: write("EQ", write("Abs", a), self.constant(math.inf)),
             "AND": lambda a, b: write("Switch", a, write("NEQ", b, zero), zero),
             "OR": lambda a, b: write("Switch", a, one, write("NEQ", b, zero)),
             "Invert": lambda a: write("EQ", a, zero),
         }
 
-    def _constant(self, value: float) -> int:
+    def constant(self, value: float) -> int:
         if (key := float(value).hex()) not in self._constants:
             self._constants[key] = len(self.registers)
             self.registers.append(float(value))
         return self._constants[key]
 
-    def _write(self, name: str, *operands: int) -> int:
+    def write(self, name: str, *operands: int) -> int:
         if name in self._derived:
             return self._derived[name](*operands)
         if name not in OPERATIONS:
@@ -137,7 +165,7 @@ class _Writer:
         if isinstance(value, _Varying):
             return value.registers
         self._count(np.size(value))
-        return np.reshape([self._constant(own) for own in np.ravel(value).tolist()], np.shape(value)).astype(
+        return np.reshape([self.constant(own) for own in np.ravel(value).tolist()], np.shape(value)).astype(
             int
         )
 
@@ -150,7 +178,7 @@ class _Writer:
         entries = np.broadcast(*map(self.registers_of, values))
         self._count(entries.size)
         return _Varying(
-            np.array([self._write(name, *map(int, own)) for own in entries], int).reshape(entries.shape)
+            np.array([self.write(name, *map(int, own)) for own in entries], int).reshape(entries.shape)
         )
 
     def follow(self, graph: Variable, known: dict[Variable, _Value]) -> _Value:

@@ -89,6 +89,10 @@ class Target:
         self._gates = [self.compile([total(gate.values())]) for gate in gates if gate]
         self._function = self.compile(self._outputs(model, terms, total(last.values()), inputs))
 
+    @property
+    def tape(self) -> Tape | None:
+        return self._function if isinstance(self._function, Tape) else None
+
     @cached_property
     def sketch(self) -> "Target":
         """The same target with the forward models' sketches."""
@@ -244,16 +248,23 @@ class State:
     ) -> tuple[float, np.ndarray]:
         """Return the log density and its gradient at ``row``, for coordinates that touch no block.
 
-        The likelihoods' gradients are exact. The graph is differenced with ``steps``, which spares compiling
-        its gradient, and serves terms that have none.
+        Both may be a little off, and serve only to steer. Unless the graph is a tape, it is differenced with
+        ``steps``, which spares compiling its gradient, and serves terms that have none.
         """
-        values = self.values_many(coordinates, np.vstack([row, row + np.diag(steps)]))
+        tape, position = self.target.tape, self.position.copy()
+        position[coordinates] = row
+        if tape:
+            values = tape.over(position[None])
+        else:
+            values = self.values_many(coordinates, np.vstack([row, row + np.diag(steps)]))
         if not np.isfinite(values).all():
             return -math.inf, np.zeros(len(row))
         logp, grad_values = values[0, 0], np.ones(values.shape[1])
         for part, at in zip(self.parts, self.target.slices, strict=True):
             value, grad_values[at] = part.logp_and_grad(values[0, at])
             logp += value
+        if tape:
+            return logp, tape.gradient(np.concatenate([position, grad_values]))[0][coordinates]
         return logp, (values[1:] - values[0]) @ grad_values / steps
 
 

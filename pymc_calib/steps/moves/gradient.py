@@ -10,7 +10,7 @@ import numpy as np
 from pymc_calib.steps.leapfrog import DIVERGENCE, kinetic_energy, leapfrog
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.moves.base import Move, accepts, chance
-from pymc_calib.steps.moves.joint import JointMove, joint_coordinates
+from pymc_calib.steps.moves.joint import MOST_COORDINATES, JointMove, joint_coordinates
 from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, pulled_back, to_scores
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
@@ -42,7 +42,8 @@ class GradientMove(Move):
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
-        if not len(np.setdiff1d(own := survey.smooth, joint_coordinates(survey))):
+        own, joint = survey.smooth, joint_coordinates(survey)
+        if len(joint) <= MOST_COORDINATES and not len(np.setdiff1d(own, joint)):
             return state, []
         is_bounded = state.target.is_bounded[own]
         scales = ends_as_scores(survey.centres[own], survey.scales[own], np.flatnonzero(is_bounded))[1]
@@ -69,12 +70,12 @@ class GradientMove(Move):
         step = self.step * rng.uniform(0.5, 1.2)
         # On a standard normal, a time near π/2 gives an independent draw.
         n_leaps = min(math.ceil(rng.uniform(1.0, 2.6) * self.reach / step), _MOST_LEAPS)
-        end, log_ratio = self._trajectory(state, step, n_leaps, rng)
+        end, log_ratio, error = self._trajectory(state, step, n_leaps, rng)
         if accepts(log_ratio, rng):
             state = end
         if phase.rate:
             self.step = min(
-                self.step * math.exp(1.5 * phase.rate * (chance(log_ratio) - _TARGET_ACCEPTANCE)), 1.5
+                self.step * math.exp(1.5 * phase.rate * (chance(-error) - _TARGET_ACCEPTANCE)), 1.5
             )
             row = to_scores(state.position[self.coordinates], self.bounded)
             self.history = extended(self.history, np.append(row, self._logp_and_grad(state, row, step)[1]))
@@ -85,7 +86,7 @@ class GradientMove(Move):
     def _first_step(self, state: State, rng: np.random.Generator) -> float:
         steps = 0.5 ** np.arange(_FIRST_STEP_HALVINGS)
         return float(
-            next((step for step in steps if self._trajectory(state, step, 3, rng)[1] > -0.5), steps[-1])
+            next((step for step in steps if self._trajectory(state, step, 3, rng)[2] < 0.5), steps[-1])
         )
 
     def _logp_and_grad(self, state: State, row: np.ndarray, step: float) -> tuple[float, np.ndarray]:
@@ -96,7 +97,9 @@ class GradientMove(Move):
 
     def _trajectory(
         self, state: State, step: float, n_leaps: int, rng: np.random.Generator
-    ) -> tuple[State, float]:
+    ) -> tuple[State, float, float]:
+        """Return its end, the exact log ratio, and the integrator's share of that, which alone a step can lessen."""
+
         def field(row: np.ndarray) -> tuple[float, np.ndarray]:
             logp, grad = self._logp_and_grad(state, row, step)
             return logp, grad @ self.root
@@ -107,19 +110,18 @@ class GradientMove(Move):
             field,
             start,
             momentum,
-            (before, field(start)[1]),
+            field(start),
             kick=step,
             drift=lambda momentum: step * (self.root @ momentum),
             n_steps=n_leaps,
             most_error=DIVERGENCE,
         )
         if path.position is None:
-            return state, -math.inf
+            return state, -math.inf, math.inf
         values, log_jacobian = from_scores(path.position, self.bounded)
         end = state.moved(self.coordinates, values)
-        return end, float(
-            kinetic_energy(momentum) - before + end.logp + log_jacobian - kinetic_energy(path.momentum)
-        )
+        gain = end.logp + log_jacobian - before + kinetic_energy(momentum) - kinetic_energy(path.momentum)
+        return end, float(gain), path.energy_error
 
     def refit(self, state: State, rng: np.random.Generator) -> None:
         """Whiten so that positions and gradients vary alike, which is exact for a normal however little it moved.

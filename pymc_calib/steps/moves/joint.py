@@ -18,7 +18,9 @@ from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
 from pymc_calib.steps.warm_up import Phase, extended, without_start
 
-_MOST_COORDINATES = 20  # Independent proposals fail in many dimensions, where trajectories take over.
+MOST_COORDINATES = 20  # Independent proposals fail in many dimensions, where trajectories take over.
+# Of more inputs than that, so many are searched. Their batches serve only to change mode, and take so many seconds.
+_LEADING_INPUTS, _POINTS_TO_RANK, _LEADING_BUDGET = 12, 8, 2e-3
 _TARGET_LOCAL_ACCEPTANCE = 0.2  # Near a random walk's best.
 _SETTLING = 0.985  # The running mean of the batch remembers about the last quarter of a default warm-up.
 _LOCAL_SHARE_WHEN_EASY = 0.25  # If the smallest batch is enough, the mixture fits and local moves add little.
@@ -39,8 +41,20 @@ _WORTH_SKETCHING, _SKETCH_SHARE, _POINTS_TO_COMPARE = 3e-5, 0.5, 100
 
 def joint_coordinates(survey: Survey) -> np.ndarray:
     """Return all that touch no block or, if they are too many, those among them most likely to have modes."""
-    choices = (np.flatnonzero(survey.is_cheap & (survey.roles >= role)) for role in Role)
-    return next((own for own in choices if len(own) <= _MOST_COORDINATES), np.empty(0, dtype=int))
+    choices = [np.flatnonzero(survey.is_cheap & (survey.roles >= role)) for role in Role]
+    return next((own for own in choices if len(own) <= MOST_COORDINATES), choices[-1])
+
+
+def _most_influential(
+    state: State, survey: Survey, coordinates: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Return the few of many inputs that most change the density, about several points of the prior."""
+    centres, scales, influence = survey.centres[coordinates], survey.scales[coordinates], 0.0
+    for base in rng.normal(centres, scales / 2, (_POINTS_TO_RANK, len(centres))):
+        logp = state.logp_many(coordinates, np.vstack([base + np.diag(scales / 2), base]))
+        changes = np.nan_to_num(np.abs(logp[:-1] - logp[-1]), posinf=0.0)
+        influence += changes / max(changes.sum(), 1e-300)
+    return np.sort(coordinates[np.argsort(influence)[-_LEADING_INPUTS:]])
 
 
 def covers_all(state: State, coordinates: np.ndarray) -> bool:
@@ -64,7 +78,8 @@ class JointMove(Move):
 
     Where nothing else changes the position, the move ``is_alone``, and one batch serves a stretch of iterations.
     ``ahead`` has a row for the last iteration and for each that is to come: its point, log density and acceptance.
-    If it has a ``sieve`` as well, it learns from the target's sketch, and evaluates only the proposals that pass.
+
+    With a ``sieve``, it learns from the target's sketch, and evaluates only the proposals that pass.
     """
 
     name = "joint"
@@ -88,6 +103,8 @@ class JointMove(Move):
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
         """Temper a population into the posterior, and put the chain on one of its points."""
         own, seconds = joint_coordinates(survey), state.target.seconds_per_point
+        if is_partial := len(own) > MOST_COORDINATES:
+            own = _most_influential(state, survey, own, rng)
         # What the search leaves out starts apart in each chain, so that R-hat can tell if it lands apart.
         if len(others := np.setdiff1d(survey.smooth, own)):
             moved = state.moved(others, rng.normal(survey.centres[others], survey.scales[others] / 2))
@@ -95,11 +112,14 @@ class JointMove(Move):
         if not len(own):
             return state, []
         move = None
-        if covers_all(state, own) and seconds > _WORTH_SKETCHING:
+        if seconds > _WORTH_SKETCHING:
             sketch = _sketched(state)
             if sketch.target.seconds_per_point < _SKETCH_SHARE * seconds and sketch.logp > -math.inf:
                 move = cls._searched(sketch, survey, own, rng)._with_sieve(state, rng)
         move = move or cls._searched(state, survey, own, rng)
+        if is_partial:
+            seconds = move._guide(state).target.seconds_per_point
+            move.batch = move.batch_range[1] = max(_LEADING_BUDGET / seconds, move.batch_range[0])
         point = move.population[rng.integers(len(move.population))]
         moved = state.moved(own, from_scores(point, move.bounded)[0])
         return moved if moved.logp > -math.inf else state, [move]
@@ -161,7 +181,7 @@ class JointMove(Move):
         return round(self.batch if phase.rate or self.settled is None else self.settled)
 
     def _guide(self, state: State) -> State:
-        return _sketched(state) if self.sieve and self.is_alone else state
+        return _sketched(state) if self.sieve else state
 
     def _stretch(self, state: State, phase: Phase, rng: np.random.Generator) -> np.ndarray:
         """Run through one batch, and return a row for each of its iterations."""
@@ -174,7 +194,7 @@ class JointMove(Move):
         points, n_local = np.vstack([start, local, mixture.draw(length * count, rng)]), len(local)
         rows, log_jacobians = from_scores(points, self.bounded)
         rows[:1] = here
-        if self.is_alone:
+        if self.is_alone or self.sieve:
             logp = guide.logp_many(self.coordinates, rows)
         else:
             logp = np.append(state.logp, state.logp_many(self.coordinates, rows[1:]))
@@ -186,7 +206,7 @@ class JointMove(Move):
             self._adapt(phase.rate, accepted[:n_local], seconds, acceptances == 0)
             stride = 1 + count // _REMEMBERED_PER_ITERATION
             self.history = extended(self.history, points[visited[(len(visited) - 1) % stride :: stride]])
-        if self.sieve and self.is_alone:
+        if self.sieve:
             passes, log_chances = self.sieve.sift(logp + to_weights, length, phase.rate, rng)
             logp[passes] = state.logp_many(self.coordinates, rows[passes])
             visited = _visited(np.where(passes, logp + to_weights - log_chances, -math.inf), rng)
@@ -222,7 +242,10 @@ class JointMove(Move):
         log_densities = partial(_log_densities, state, self.coordinates, self.bounded)
         logp = log_densities(self.population)
         if (alive := logp > -math.inf).any():
-            points, moves = self.population[alive], 1 + len(self.coordinates) // (3 if self.is_alone else 2)
+            points, moves = (
+                self.population[alive],
+                1 + len(self.coordinates) // (3 if self.is_alone or self.sieve else 2),
+            )
             self.population = mutate(
                 log_densities, self._mixture, points, logp[alive], self.step, moves, rng
             )[0]

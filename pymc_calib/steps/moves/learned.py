@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from pymc_calib.steps.mixture import Mixture, fit_mixture
-from pymc_calib.steps.moves.joint import JointMove, covers_all, joint_coordinates
+from pymc_calib.steps.moves.joint import MOST_COORDINATES, JointMove, covers_all, joint_coordinates
 from pymc_calib.steps.population import fallback_variances
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
@@ -27,7 +27,10 @@ class LearnedJointMove(JointMove):
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
         own = joint_coordinates(survey)
-        if len(own) != state.target.n_own or (population := _known_draws(state, own)) is None:
+        if (
+            not len(own) == state.target.n_own <= MOST_COORDINATES
+            or (population := _known_draws(state, own)) is None
+        ):
             return super().start(state, survey, rng)
         reference = Mixture.single(survey.centres, np.diag(survey.scales**2))
         fitted = fit_mixture(population, fallback_variances(reference), rng)
