@@ -81,6 +81,23 @@ def test_a_tape_equals_its_graph_in_any_batch(name):
     np.testing.assert_array_equal(tape.over(rows), [tape(row)[0] for row in rows])
 
 
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_tapes_gradient_is_its_slope(name):
+    rng = np.random.default_rng(0)
+    for graph in GRAPHS[name]:
+        tape, row = tape_of(graph.astype("float64").ravel()), rng.uniform(0.1, 0.9, 3) * [1, 2, -1]
+        ahead, back = (tape.over(row + step * np.eye(3)) for step in (1e-6, -1e-6))
+        if np.isfinite(ahead).all():
+            weights = rng.normal(size=ahead.shape[1])
+            (gradient,) = tape.gradient(np.append(row, weights))
+            np.testing.assert_allclose(gradient, (ahead - back) @ weights / 2e-6, rtol=1e-5, atol=1e-8)
+
+
+def test_a_branch_that_is_not_taken_leaves_the_gradient_alone():
+    tape = tape_of(pt.switch(A > 0, pt.sqrt(A) * pt.log(A), 2 * A)[None])
+    np.testing.assert_array_equal(tape.gradient(np.array([-1.0, 0, 0, 1]))[0], [2, 0, 0])
+
+
 def test_those_graphs_use_every_operation():
     used = [
         tape_of(own.astype("float64").ravel())._instructions[:, 0] for each in GRAPHS.values() for own in each

@@ -226,3 +226,12 @@ def test_modes_are_found_among_many_noise_groups():
     observations = pmc.Observations(np.full(24, 0.49), sd=0.05, noise_group=np.arange(24))
     model = calibration_model(ensemble, observations, hyperparameters="mode")
     assert_expectation(sample_quietly(model, draws=400, tune=100).posterior["t"] < 0, 0.5)
+
+
+def test_modes_are_found_among_many_inputs():
+    bounds = {f"t{k}": (-1, 1) for k in range(24)}
+    ensemble = ensemble_of(lambda *inputs: inputs[17] ** 2 + 0.001 * sum(inputs), bounds, 80)
+    model = pmc.calibration_model(ensemble, pmc.Observations([0.49], sd=0.02), priors=EXACT_ERRORS)
+    posterior = sample_quietly(model, chains=1, draws=600, tune=100).posterior
+    assert_expectation(posterior["t17"] < 0, 0.5)
+    assert_marginal(posterior["t3"], stats.uniform(-1, 2), fewest=100)

@@ -128,6 +128,21 @@ def test_scores_invert_and_have_their_jacobian():
     np.testing.assert_allclose(scores[:, 0], stats.norm.ppf(special.expit(rows[:, 0])), rtol=0.01)
 
 
+@pytest.mark.parametrize("name", ["functional", "scalar", "discrepancy"])
+@pytest.mark.parametrize("options", [{}, {"discrepancy": pmc.Discrepancy.process()}])
+def test_the_gradient_that_steers_is_that_of_the_density(name, options):
+    target = Target(make_case(**CASES[name]).model(hyperparameters="mode", **options))
+    every, state = np.arange(target.size), State(target, target.position_of(target.initial_point))
+    row, steps = (
+        state.position + np.random.default_rng(0).normal(0, 0.3, target.size),
+        np.full(target.size, 1e-5),
+    )
+    logp, gradient = state.logp_and_grad(every, row, steps)
+    ahead, back = (state.logp_many(every, row + sign * np.diag(steps)) for sign in (1, -1))
+    assert logp == pytest.approx(state.moved(every, row).logp)
+    np.testing.assert_allclose(gradient, (ahead - back) / (2 * steps), rtol=1e-3, atol=1e-3)
+
+
 def test_a_start_with_no_density_is_named():
     with pm.Model() as model:
         make_case().model(hyperparameters="mode")
