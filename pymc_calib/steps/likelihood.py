@@ -89,11 +89,11 @@ class Part:
     def logp_and_grad(self, packed: np.ndarray) -> tuple[float, np.ndarray]:
         """Return about the log density and its gradient, at inputs that leave the blocks as they are."""
         likelihood, points = self.likelihood, self.likelihood.unpack(packed).points
-        if len(points) == 1 and likelihood.is_valid(packed):
-            if (moments := self.forward.roughly_at(points[0])) is not None:
-                logp, gradient = _through_latents(likelihood, packed, moments)
-                return self.runs_logp + logp, gradient
-        return likelihood.value_and_gradient(packed, self.forward)
+        is_one_point = len(points) == 1 and likelihood.is_valid(packed)
+        if not is_one_point or (moments := self.forward.roughly_at(points[0])) is None:
+            return likelihood.value_and_gradient(packed, self.forward)
+        logp, gradient = _through_latents(likelihood, packed, moments)
+        return self.runs_logp + logp, gradient
 
     def put_runs_grad(self, component: int, grad_packed: np.ndarray) -> None:
         """Write the gradient of one block's share of ``runs_logp`` into its place in ``grad_packed``."""
