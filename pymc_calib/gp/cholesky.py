@@ -121,21 +121,24 @@ def whiten_columns(upper: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return out
 
 
+def padded(upper: np.ndarray) -> np.ndarray:
+    """Return a factor with an odd number of cache lines in a row, or a column's entries would evict each other."""
+    size = len(upper)
+    wide = np.empty((size, (-(-size // NUMBERS_PER_CACHE_LINE) | 1) * NUMBERS_PER_CACHE_LINE))
+    wide[:, :size] = upper
+    return wide
+
+
 @compiled
 def whitened_products(upper: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the products of each of :func:`whiten_columns`' rows with ``values``, and with itself."""
     size, count = columns.shape
-    out, strip = np.zeros((2, count + LANES)), empty_strip(size)
-    # With an odd number of cache lines in a row, the entries of a column do not evict each other.
-    padded = np.empty((size, (-(-size // NUMBERS_PER_CACHE_LINE) | 1) * NUMBERS_PER_CACHE_LINE))
-    for row in range(size):
-        source, target = upper[row][row:], padded[row][row:]
-        for at in range(len(source)):
-            target[at] = source[at]
+    out, strip = np.empty((2, count + LANES)), empty_strip(size)
     for start in range(0, count, LANES):
-        _whiten_strip(padded, columns, start, strip)
-        product, square = load(out, 0, start), load(out, 1, start)
-        for row in range(size):
+        _whiten_strip(upper, columns, start, strip)
+        first = load(strip, 0, 0)
+        product, square = first * values[0], first * first
+        for row in range(1, size):
             own = load(strip, row, 0)
             product, square = product + own * values[row], square + own * own
         store(out, 0, start, product)

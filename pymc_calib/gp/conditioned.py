@@ -16,7 +16,7 @@ import numpy as np
 from scipy.linalg.blas import dsyr, dtrmm, dtrsm, dtrsv
 from scipy.linalg.lapack import dpotrf, dpotri, dpstrf, dtrtri
 
-from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, whiten_columns, whitened_products
+from pymc_calib.gp.cholesky import LARGEST_BLOCK, factor_and_whiten, padded, whiten_columns, whitened_products
 from pymc_calib.gp.kernel import Kernel
 from pymc_calib.gp.loops import moments_at
 from pymc_calib.gp.small_matrices import condition_each
@@ -131,12 +131,16 @@ class ConditionedGP:
     def _suits_tiles(self, points: np.ndarray) -> bool:
         return len(self._whitened) <= LARGEST_BLOCK and len(points) >= _FEWEST_POINTS_TO_VECTORISE
 
+    @cached_property
+    def _padded(self) -> np.ndarray:
+        return padded(self._factor.T)
+
     def _moments_by_tiles(self, points: np.ndarray) -> np.ndarray:
         """Return the mean at each of the warped ``points``, and the variance that the runs explain."""
         if len(points) <= _FEWEST_POINTS_PER_CHUNK:
-            return whitened_products(self._factor.T, self._cross_by_run(points), self._whitened)
+            return whitened_products(self._padded, self._cross_by_run(points), self._whitened)
         crosses = (self._cross_by_run(points[chunk]) for chunk in _chunks(len(points), len(self._whitened)))
-        return np.hstack([whitened_products(self._factor.T, cross, self._whitened) for cross in crosses])
+        return np.hstack([whitened_products(self._padded, cross, self._whitened) for cross in crosses])
 
     def _moments_by_inverse(self, points: np.ndarray) -> np.ndarray:
         inverse, out = np.asfortranarray(dtrtri(self._factor, lower=1)[0].T), np.empty((2, len(points)))

@@ -88,12 +88,22 @@ class Kernel:
     ) -> np.ndarray:
         """Return the covariance of ``points`` (n, features) with ``columns`` (features, m)."""
         out = (np.zeros if upper else np.empty)((len(points), columns.shape[1]))
-        loops.fill_covariance(*self._form, beta[self.input_of_feature], variance, points, columns, upper, out)
-        return out
+        loops.fill_covariance(
+            self._form[0], beta[self.input_of_feature], variance, points, columns, upper, out
+        )
+        return self._with_linear_mean(out, points, columns)
 
     def within(self, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray) -> np.ndarray:
         """Return the covariance among each set of ``points`` (sets, n, features)."""
-        return loops.covariances_within(*self._form, beta[self.input_of_feature], variance, nugget, points)
+        out = loops.covariances_within(self._form[0], beta[self.input_of_feature], variance, nugget, points)
+        return self._with_linear_mean(out, points, points.mT)
+
+    def _with_linear_mean(
+        self, covariance: np.ndarray, points: np.ndarray, columns: np.ndarray
+    ) -> np.ndarray:
+        if linear := self._form[1]:
+            covariance += linear * (1 + (points - 0.5) @ (columns - 0.5))
+        return covariance
 
     def diagonal(self, variance: float, points: np.ndarray) -> np.ndarray | float:
         """Return the variance at each of ``points`` (n, features)."""

@@ -158,7 +158,6 @@ def _fill_strips(
 @compiled
 def fill_covariance(
     family: int,
-    linear: float,
     beta: np.ndarray,
     variance: float,
     points: np.ndarray,
@@ -173,16 +172,6 @@ def fill_covariance(
         for row in range(len(points)):
             _distances(points[row], columns, np.intp(0), beta, out[row])
         _correlate(family, out.reshape(-1), variance)
-    if linear > 0:
-        for row in range(len(points)):
-            start = row if upper else 0
-            values = out[row][start:]
-            for run in range(len(values)):
-                values[run] += linear
-            for feature in range(len(beta)):
-                column, lever = columns[feature][start:], linear * (points[row, feature] - 0.5)
-                for run in range(len(values)):
-                    values[run] += lever * (column[run] - 0.5)
 
 
 @compiled_sums
@@ -198,7 +187,7 @@ def pull_back_covariance(
     grad_beta: np.ndarray,
     grad_points: np.ndarray,
 ) -> float:
-    """Differentiate the weighted sum of :func:`fill_covariance`'s entries; return the part in the variance."""
+    """Differentiate the weighted sum of a covariance's entries; return the part in the variance."""
     value_space, slope_space = np.empty(columns.shape[1]), np.empty(columns.shape[1])
     grad_variance = 0.0
     for row in range(len(points)):
@@ -271,7 +260,7 @@ def moments_at(
 
 @compiled
 def covariances_within(
-    family: int, linear: float, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray
+    family: int, beta: np.ndarray, variance: float, nugget: float, points: np.ndarray
 ) -> np.ndarray:
     """Return the covariance among each set of ``points`` (sets, points, features)."""
     n_sets, size, n_features = points.shape
@@ -280,7 +269,7 @@ def covariances_within(
         for row in range(size):
             for feature in range(n_features):
                 columns[feature, row] = points[item, row, feature]
-        fill_covariance(family, linear, beta, variance, points[item], columns, len(points) < 0, out[item])
+        fill_covariance(family, beta, variance, points[item], columns, len(points) < 0, out[item])
         for row in range(size):
             out[item, row, row] += nugget
     return out
