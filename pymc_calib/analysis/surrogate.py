@@ -349,7 +349,7 @@ def _flat_posterior(log_likelihood: LearnedCurve, space: InputSpace, rng: np.ran
         return np.where(np.isfinite(logs), logs, -math.inf)
 
     centre = np.zeros(len(space.names))
-    scores, _ = search(
+    scores, *_ = search(
         log_posterior, Mixture.single(centre, np.eye(len(centre))), centre, _N_DRAWS, _N_SCOUTS, rng
     )
     return space.unit_to_values(ndtr(scores))

@@ -118,7 +118,7 @@ class InputsPosterior:
     def population(self, rng: np.random.Generator) -> Population:
         centre, spread = centre_and_spread(self._draws)
         reference, start = Mixture.single(centre, np.diag(spread**2)), self._draws[self(self._draws).argmax()]
-        points, mixture = search(self, reference, start, _POPULATION, _SCOUTS, rng)
+        points, mixture, _ = search(self, reference, start, _POPULATION, _SCOUTS, rng)
         logp = self(points)
         for _ in range(_SETTLING_MOVES):
             points, logp, _ = mutate(self, mixture, points, logp, 1.0, 1, rng)

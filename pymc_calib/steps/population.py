@@ -1,6 +1,7 @@
 """A population that is tempered into the posterior, to find its modes and ridges."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,14 @@ _MOST_COLONIES, _COLONY_MOVES, _COLONY_SHARE = 4, 12, 0.2
 _MISSED_BY, _SHOULDER = 4.0, 15.0
 
 
+class Found(NamedTuple):
+    """Points of the posterior, a mixture that covers every mode that was seen, and where the climbers ended."""
+
+    points: np.ndarray
+    mixture: Mixture
+    peaks: np.ndarray
+
+
 def search(
     log_densities: LogDensities,
     reference: Mixture,
@@ -24,8 +33,8 @@ def search(
     count: int,
     n_scouts: int,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, Mixture]:
-    """Return points of the posterior, and a mixture that covers every mode that was seen.
+) -> Found:
+    """Find the posterior.
 
     Tempering can lose a narrow mode beside a broad one, as it has little mass until the end. So every point that
     was ever tried is checked against the result, as are scouts from the prior and the peaks that independent
@@ -61,7 +70,7 @@ def search(
         mixture = mixture.joined(fit_mixture(colony, fallback, rng), _COLONY_SHARE)
     if len(points) > count:
         points = mutate(log_densities, mixture, points, logp, 1.0, 2 + len(start), rng)[0]
-    return points, mixture
+    return Found(points, mixture, tried[-1][0])
 
 
 def fallback_variances(reference: Mixture) -> np.ndarray:

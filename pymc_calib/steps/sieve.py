@@ -15,6 +15,7 @@ from pymc_calib.steps.memory import stored
 _FEWEST_PASSING = 4.5  # In an iteration. Hardly any then goes without a proposal.
 # The sd of a sketch's error in the log density, beyond which too many would have to pass.
 _LARGEST_ERROR = 1.3
+_HIDDEN = 5.0  # In log weight: how far such a peak outweighs both the posterior's points and its own sketch.
 _LOG_LEAST_CHANCE = math.log(0.01)  # Where the sketch is far too low, a chain still gets in.
 
 
@@ -26,9 +27,14 @@ class Sieve:
     passing: float = stored("passing")
 
     @classmethod
-    def of(cls, sketched: np.ndarray, exact: np.ndarray) -> Self | None:
-        """Return one for these log weights of some points of the posterior, unless the sketch is too far off."""
-        if not (error := float(np.std(exact - sketched))) < _LARGEST_ERROR:
+    def of(cls, in_posterior: np.ndarray, at_peaks: np.ndarray) -> Self | None:
+        """Return one, unless the sketch is too far off in its own posterior, or hides a mode at one of its peaks.
+
+        Each argument has a row of sketched log weights, and one of exact ones.
+        """
+        (sketched, exact), gaps = in_posterior, at_peaks[1] - at_peaks[0]
+        is_hidden = (at_peaks[1] > np.median(exact) + _HIDDEN) & (gaps > np.mean(exact - sketched) + _HIDDEN)
+        if is_hidden.any() or not (error := float(np.std(exact - sketched))) < _LARGEST_ERROR:
             return None
         return cls(float(np.median(sketched)), _FEWEST_PASSING * math.exp(error**2))
 

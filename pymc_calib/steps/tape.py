@@ -80,8 +80,8 @@ class Tape:
         """The tape of the gradient of a weighted sum of the results. It takes a position, and then the weights."""
         writer, size = _Writer(self._size + len(self._results)), self._size
         moved = [*range(size), *map(writer.constant, self._registers[size:].tolist())]
-        steps = [(OPERATIONS[code], *rest) for code, *rest in self._instructions.tolist()]
-        for name, *operands, result in steps:
+        steps = [(OPERATIONS[own[0]], own[1:4], own[4]) for own in self._instructions.tolist()]
+        for name, operands, result in steps:
             moved[result] = writer.write(name, *(moved[own] for own in operands))
         grads: dict[int, int] = {}
 
@@ -90,7 +90,7 @@ class Tape:
 
         for weight, register in enumerate(self._results.tolist(), size):
             add(register, weight)
-        for name, *operands, result in reversed(steps):
+        for name, operands, result in reversed(steps):
             if result in grads:
                 given = tuple(moved[own] for own in operands), moved[result], grads[result]
                 for at, grad in pulled_back(name, *given, writer.write, writer.constant).items():

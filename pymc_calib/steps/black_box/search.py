@@ -199,7 +199,7 @@ class Search:
             return block.run(target, rows).heights
 
         try:
-            rows, mixture = population.search(heights, block.reference, start, count, 1, rng)
+            rows, mixture, _ = population.search(heights, block.reference, start, count, 1, rng)
             some = rows[:: len(rows) // 20]
             return rows, mixture, float(np.median(heights(some) - mixture.log_density(some)))
         except _TooDearError:

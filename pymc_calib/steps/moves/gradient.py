@@ -10,7 +10,8 @@ import numpy as np
 from pymc_calib.steps.leapfrog import DIVERGENCE, kinetic_energy, leapfrog
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.moves.base import Move, accepts, chance
-from pymc_calib.steps.moves.joint import MOST_COORDINATES, JointMove, joint_coordinates
+from pymc_calib.steps.moves.coordinates import MOST_COORDINATES, joint_coordinates
+from pymc_calib.steps.moves.joint import JointMove
 from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, pulled_back, to_scores
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State

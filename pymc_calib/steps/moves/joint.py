@@ -7,10 +7,15 @@ from typing import Self
 
 import numpy as np
 
-from pymc_calib.steps.likelihood import Role
 from pymc_calib.steps.memory import stored
 from pymc_calib.steps.mixture import Mixture, fit_mixture
 from pymc_calib.steps.moves.base import Move
+from pymc_calib.steps.moves.coordinates import (
+    MOST_COORDINATES,
+    covers_all,
+    joint_coordinates,
+    most_influential,
+)
 from pymc_calib.steps.moves.scale import ends_as_scores, from_scores, to_scores
 from pymc_calib.steps.population import fallback_variances, mutate, search
 from pymc_calib.steps.sieve import Sieve
@@ -18,9 +23,6 @@ from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State
 from pymc_calib.steps.warm_up import Phase, extended, without_start
 
-MOST_COORDINATES = 20  # Independent proposals fail in many dimensions, where trajectories take over.
-# Of more inputs than that, so many are searched. Their batches serve only to change mode, and take so many seconds.
-_LEADING_INPUTS, _POINTS_TO_RANK, _LEADING_BUDGET = 12, 8, 2e-3
 _TARGET_LOCAL_ACCEPTANCE = 0.2  # Near a random walk's best.
 _SETTLING = 0.985  # The running mean of the batch remembers about the last quarter of a default warm-up.
 _LOCAL_SHARE_WHEN_EASY = 0.25  # If the smallest batch is enough, the mixture fits and local moves add little.
@@ -29,6 +31,7 @@ _REFERENCE_SHARE = 0.04  # Some proposals always come from the whole prior, so t
 # In estimated seconds: for the scouts; the most for one move of the population, and for one iteration's batch;
 # and what a batch may take in any case.
 _SCOUT_BUDGET, _POPULATION_BUDGET, _BATCH_BUDGET, _FREE_BUDGET = 0.02, 0.3, 0.04, 4e-4
+_LEADING_BUDGET = 2e-3  # For a batch of only the leading inputs, which serves only to change mode.
 # An iteration takes about this long besides its batch. Beyond it, a fresh point costs more than it is worth.
 _OVERHEAD = 2e-3
 # A move that is alone makes several iterations from one batch: one of about so many seconds, if that spares calls.
@@ -37,29 +40,6 @@ _STRETCH_BUDGET, _MOST_IN_A_STRETCH, _MOST_IN_WARM_UP = 0.04, 64, 8
 _EASY_SECONDS = 6e-4
 # A sketch is tried if a point takes so many seconds, and it takes under this share of them.
 _WORTH_SKETCHING, _SKETCH_SHARE, _POINTS_TO_COMPARE = 3e-5, 0.5, 100
-
-
-def joint_coordinates(survey: Survey) -> np.ndarray:
-    """Return all that touch no block or, if they are too many, those among them most likely to have modes."""
-    choices = [np.flatnonzero(survey.is_cheap & (survey.roles >= role)) for role in Role]
-    return next((own for own in choices if len(own) <= MOST_COORDINATES), choices[-1])
-
-
-def _most_influential(
-    state: State, survey: Survey, coordinates: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the few of many inputs that most change the density, about several points of the prior."""
-    centres, scales, influence = survey.centres[coordinates], survey.scales[coordinates], 0.0
-    for base in rng.normal(centres, scales / 2, (_POINTS_TO_RANK, len(centres))):
-        logp = state.logp_many(coordinates, np.vstack([base + np.diag(scales / 2), base]))
-        changes = np.nan_to_num(np.abs(logp[:-1] - logp[-1]), posinf=0.0)
-        influence += changes / max(changes.sum(), 1e-300)
-    return np.sort(coordinates[np.argsort(influence)[-_LEADING_INPUTS:]])
-
-
-def covers_all(state: State, coordinates: np.ndarray) -> bool:
-    """Whether a joint move of these leaves nothing for another move, or another step."""
-    return len(coordinates) == state.target.size and not state.target.integer.any()
 
 
 @dataclass(eq=False)
@@ -104,7 +84,7 @@ class JointMove(Move):
         """Temper a population into the posterior, and put the chain on one of its points."""
         own, seconds = joint_coordinates(survey), state.target.seconds_per_point
         if is_partial := len(own) > MOST_COORDINATES:
-            own = _most_influential(state, survey, own, rng)
+            own = most_influential(state, survey, own, rng)
         # What the search leaves out starts apart in each chain, so that R-hat can tell if it lands apart.
         if len(others := np.setdiff1d(survey.smooth, own)):
             moved = state.moved(others, rng.normal(survey.centres[others], survey.scales[others] / 2))
@@ -115,8 +95,10 @@ class JointMove(Move):
         if seconds > _WORTH_SKETCHING:
             sketch = _sketched(state)
             if sketch.target.seconds_per_point < _SKETCH_SHARE * seconds and sketch.logp > -math.inf:
-                move = cls._searched(sketch, survey, own, rng)._with_sieve(state, rng)
-        move = move or cls._searched(state, survey, own, rng)
+                move, peaks = cls._searched(sketch, survey, own, rng)
+                move.sieve = move._sieve_for(state, peaks, rng)
+        if not (move and move.sieve):
+            move, _ = cls._searched(state, survey, own, rng)
         if is_partial:
             seconds = move._guide(state).target.seconds_per_point
             move.batch = move.batch_range[1] = max(_LEADING_BUDGET / seconds, move.batch_range[0])
@@ -125,7 +107,10 @@ class JointMove(Move):
         return moved if moved.logp > -math.inf else state, [move]
 
     @classmethod
-    def _searched(cls, state: State, survey: Survey, own: np.ndarray, rng: np.random.Generator) -> Self:
+    def _searched(
+        cls, state: State, survey: Survey, own: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Self, np.ndarray]:
+        """Also return the peaks that the search climbed."""
         size, seconds = len(own), state.target.seconds_per_point
         bounded = np.flatnonzero(state.target.is_bounded[own])
         centres, scales = ends_as_scores(survey.centres[own], survey.scales[own], bounded)
@@ -136,23 +121,26 @@ class JointMove(Move):
             partial(_log_densities, state, own, bounded),
         )
         start = to_scores(state.position[own], bounded)
-        population, fitted = search(log_densities, reference, start, count, n_scouts, rng)
+        population, fitted, peaks = search(log_densities, reference, start, count, n_scouts, rng)
         is_alone, is_costly = covers_all(state, own), seconds > 1e-3
         fewest = 3.0 if is_alone else float(np.clip(_FREE_BUDGET / seconds, 3, 16))
         most = float(np.clip(_BATCH_BUDGET / seconds / (1 + is_costly), 5, 400))
         batch, history = max(fewest, min((1.0 if is_alone else 3.0) * size, most)), np.empty((0, size))
         move = cls(own, population, reference, fitted, history, batch, [fewest, most], is_costly)
         move.bounded, move.is_alone = bounded, is_alone
-        return move
+        return move, peaks
 
-    def _with_sieve(self, state: State, rng: np.random.Generator) -> Self | None:
-        """Return this move, which searched the sketch, unless that is too far from the target of ``state``."""
-        points = rng.choice(self.population, _POINTS_TO_COMPARE)
-        logp = [
-            _log_densities(own, self.coordinates, self.bounded, points) for own in (_sketched(state), state)
-        ]
-        self.sieve = Sieve.of(*(logp - self._mixture.log_density(points)))
-        return self if self.sieve else None
+    def _sieve_for(self, state: State, peaks: np.ndarray, rng: np.random.Generator) -> Sieve | None:
+        """Return none if the sketch, which this move searched, is too far from the target of ``state``."""
+
+        def log_weights(points: np.ndarray) -> np.ndarray:
+            logp = [
+                _log_densities(own, self.coordinates, self.bounded, points)
+                for own in (_sketched(state), state)
+            ]
+            return logp - self._mixture.log_density(points)
+
+        return Sieve.of(log_weights(rng.choice(self.population, _POINTS_TO_COMPARE)), log_weights(peaks))
 
     def __post_init__(self) -> None:
         self._mixture = self.fitted.joined(self.reference, _REFERENCE_SHARE)

@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from pymc_calib.steps.mixture import Mixture, fit_mixture
-from pymc_calib.steps.moves.joint import MOST_COORDINATES, JointMove, covers_all, joint_coordinates
+from pymc_calib.steps.moves.coordinates import MOST_COORDINATES, covers_all, joint_coordinates
+from pymc_calib.steps.moves.joint import JointMove
 from pymc_calib.steps.population import fallback_variances
 from pymc_calib.steps.survey import Survey
 from pymc_calib.steps.target import State

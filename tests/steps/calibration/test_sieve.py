@@ -8,8 +8,8 @@ from pymc_calib.forward.sketch import Sketch
 from pymc_calib.models.likelihood import likelihood_terms
 from pymc_calib.steps.moves import joint
 from pymc_calib.steps.sieve import Sieve
-from tests.problems import sample_quietly
-from tests.steps.harness import GridDistribution, assert_marginal
+from tests.problems import ensemble_of, sample_quietly
+from tests.steps.harness import GridDistribution, assert_expectation, assert_marginal
 
 BOUNDS, TIMES = {"load": (0, 1), "rate": (0, 1)}, np.linspace(0, 3, 8)
 
@@ -63,3 +63,17 @@ def test_a_sifted_chain_resumes_to_the_bit(model, sieves, tmp_path):
     assert len(sieves) == 2
     assert all(sieves)
     np.testing.assert_array_equal(resumed.posterior["rate"], whole.posterior["rate"])
+
+
+def test_a_mode_that_the_sketch_hides_is_still_found(sieves, monkeypatch):
+    ensemble, moments = ensemble_of(lambda t: t**2, {"t": (-1, 1)}, 20), Sketch.moments
+
+    def never_low_enough(self, points):
+        """Below 0, the sketch gets no nearer to the observation than at -0.8."""
+        return moments(self, np.where(points < 0.5, 0.1 - np.abs(points - 0.15), points))
+
+    monkeypatch.setattr(Sketch, "moments", never_low_enough)
+    observations, priors = pmc.Observations([0.49], sd=0.02), pmc.Priors(noise_precision=1.0)
+    model = pmc.calibration_model(ensemble, observations, discrepancy=None, priors=priors)
+    assert_expectation(sample_quietly(model, chains=1).posterior["t"] < 0, 0.5)
+    assert sieves == [None]

@@ -217,7 +217,7 @@ def test_the_search_keeps_a_narrow_mode_beside_a_broad_one(seed):
     def log_densities(points):
         return np.logaddexp(narrow.logpdf(points), broad.logpdf(points))
 
-    points, mixture = search(
+    points, mixture, _ = search(
         log_densities, Mixture.single(np.zeros(3), 4 * np.eye(3)), np.zeros(3), 400, 500, rng
     )
     draws = mixture.draw(20_000, rng)
