@@ -153,12 +153,11 @@ class Ensemble(Frozen):
         settings = settings.iloc[design_rows]
         complete, columns = runs.present(settings, table.notna().to_numpy()[rows], keep_incomplete)
         is_run = settings.notna().all(axis=1).to_numpy() & ~runs.totals_rows(settings, table.to_numpy()[rows])
-        tried, failures = (
-            settings[is_run],
-            Failures.of(settings[is_run & ~complete], "Its outputs are missing."),
-        )
+        tried, is_failed = settings[is_run], is_run & ~complete
+        levels = None if levels is None else levels[design_rows]
+        failures = Failures.of(settings[is_failed], "Its outputs are missing.", _of_runs(levels, is_failed))
         settings, rows, kept = settings[complete & is_run], rows[complete & is_run], order[columns[order]]
-        self._set(fidelity=None if levels is None else levels[design_rows][complete & is_run])
+        self._set(fidelity=_of_runs(levels, complete & is_run))
         tight = input_space(settings, bounds, log_inputs)
         inputs = with_gaps(tight, tried, inferred := unstated(tight, bounds))
         if (beyond := inputs.beyond(inputs.to_unit(settings))).any():
@@ -207,8 +206,8 @@ class Ensemble(Frozen):
 
     @property
     def failures(self) -> pd.DataFrame:
-        """The inputs, ``replicate`` and ``error`` of each run that failed or was set aside, under its row's label."""
-        return self._failures.table.copy()
+        """The inputs, any ``fidelity``, ``replicate`` and ``error`` of each failed or set-aside run, by its label."""
+        return self._failures.shown()
 
     @cached_property
     def _failed_values(self) -> np.ndarray:
@@ -228,15 +227,17 @@ class Ensemble(Frozen):
     def _set_aside(self, reasons: dict[int, str]) -> Self:
         """Return the ensemble with the runs at these positions among its failures."""
         at = list(reasons)
-        added = Failures.of(self.design.set_axis(self._rows).iloc[at], list(reasons.values()))
+        design = self.design.set_axis(self._rows).iloc[at]
+        added = Failures.of(design, list(reasons.values()), _of_runs(self.fidelity, np.array(at)))
         return self.take(np.delete(np.arange(self.n_runs), at))._with(_failures=self._failures.joined(added))
 
     def _levels(self) -> list[Self]:
-        """Return the runs of each fidelity, from the lowest. The failures stay with the highest."""
+        """Return the runs of each fidelity, from the lowest, each with its own failures."""
         if self.fidelity is None or not np.ptp(self.fidelity):
             return [self]
-        *lower, highest = (self.take(self.fidelity == level) for level in np.unique(self.fidelity))
-        return [*(own._with(_failures=Failures.of(self.design[:0], [])) for own in lower), highest]
+        levels = np.unique(self.fidelity)
+        pairs = zip(levels, self._failures.by_level(levels), strict=True)
+        return [self.take(self.fidelity == level)._with(_failures=failures) for level, failures in pairs]
 
     @property
     def _level(self) -> float:
@@ -244,7 +245,7 @@ class Ensemble(Frozen):
 
     def _as_published(self) -> Self:
         """Return the ensemble as GPMSA sees it: within the runs' own range, and with no word of failures."""
-        return self._with(inputs=self._tight_inputs, _failures=Failures.of(self.design[:0], []))
+        return self._with(inputs=self._tight_inputs, _failures=self._failures.of_rows(pd.Index([])))
 
     @property
     def index(self) -> OutputIndex:
@@ -340,11 +341,8 @@ class Ensemble(Frozen):
         taken = np.atleast_1d(np.arange(self.n_runs)[choice])  # type: ignore[index]
         if len(taken) == 0:
             raise ValueError("No runs were chosen. Choose at least one.")
-        sd = None if self.sd is None else self.sd[taken]
-        new = self._with(
-            _rows=self._rows[taken], fidelity=None if self.fidelity is None else self.fidelity[taken]
-        )
-        return new._set_runs(self.inputs, self._values[taken], self.outputs[taken], sd)
+        new = self._with(_rows=self._rows[taken], fidelity=_of_runs(self.fidelity, taken))
+        return new._set_runs(self.inputs, self._values[taken], self.outputs[taken], _of_runs(self.sd, taken))
 
     def join(self, other: "Ensemble") -> Self:
         """Return these runs followed by another ensemble's, with bounds, categories and failures that cover both.
@@ -436,7 +434,9 @@ class Ensemble(Frozen):
             _tight_inputs=inputs,
             _inferred=[],
             _rows=pd.RangeIndex(len(record["values"])),
-            _failures=none if stored is None else Failures.from_record(stored),
+            _failures=(none if stored is None else Failures.from_record(stored)).with_level(
+                record.get("fidelity")
+            ),
             output_space=OutputSpace(
                 OutputIndex.from_record(record["given_index"]),
                 center=record["center"],
@@ -465,6 +465,10 @@ class Ensemble(Frozen):
             f"Ensemble of {counted(self.n_runs, 'run')}, {counted(len(self.inputs.names), 'input')} and "
             f"{counted(self.n_outputs, 'output')}{''.join(notes)}\n  {self.inputs}\n  {self.index}"
         )
+
+
+def _of_runs(values: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[rows]
 
 
 def _refuse_unloggable(outputs: pd.DataFrame, space: OutputSpace) -> None:

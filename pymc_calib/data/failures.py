@@ -1,7 +1,7 @@
 """The runs that an ensemble lacks, and the part of the inputs' space in which they cluster."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Self
 
@@ -24,23 +24,49 @@ _DOUBT = 0.75
 
 @dataclass(frozen=True, eq=False)
 class Failures:
-    """``table`` has each failed run's inputs, ``replicate`` and ``error``. ``tries`` counts its row's replicates."""
+    """``table`` has each failed run's inputs, ``replicate`` and ``error``. ``tries`` counts its row's replicates.
+
+    ``fidelity`` has each one's level, if the runs have levels.
+    """
 
     table: pd.DataFrame
     tries: np.ndarray
+    fidelity: np.ndarray | None = None
 
     @classmethod
-    def of(cls, design: pd.DataFrame, errors: str | list[str]) -> Self:
+    def of(cls, design: pd.DataFrame, errors: str | list[str], fidelity: np.ndarray | None = None) -> Self:
         """Return the failures of rows that were each tried once."""
         notes = pd.DataFrame({"replicate": 0, "error": errors}, design.index)
-        return cls(pd.concat([design, notes], axis=1), np.ones(len(design), dtype=int))
+        return cls(pd.concat([design, notes], axis=1), np.ones(len(design), dtype=int), fidelity)
 
     def __len__(self) -> int:
         return len(self.table)
 
+    def shown(self) -> pd.DataFrame:
+        """Return a copy of the table, with any levels after the inputs."""
+        table = self.table.copy()
+        if self.fidelity is not None:
+            table.insert(table.shape[1] - 2, "fidelity", self.fidelity, allow_duplicates=True)
+        return table
+
+    def where(self, is_kept: np.ndarray) -> "Failures":
+        fidelity = None if self.fidelity is None else self.fidelity[is_kept]
+        return Failures(self.table[is_kept], self.tries[is_kept], fidelity)
+
     def of_rows(self, labels: pd.Index) -> "Failures":
-        is_kept = self.table.index.isin(labels)
-        return Failures(self.table[is_kept], self.tries[is_kept])
+        return self.where(self.table.index.isin(labels))
+
+    def with_level(self, fidelity: np.ndarray | None) -> "Failures":
+        """Give failures of no known level the highest ``fidelity`` of the good runs."""
+        if fidelity is None or self.fidelity is not None:
+            return self
+        return replace(self, fidelity=np.full(len(self), fidelity.max()))
+
+    def by_level(self, levels: np.ndarray) -> list["Failures"]:
+        """Split them among ascending ``levels``. Those of a level with no good run go to the next, or the highest."""
+        assert self.fidelity is not None
+        places = np.searchsorted(levels[:-1], self.fidelity)
+        return [self.where(places == at) for at in range(len(levels))]
 
     def joined(self, other: "Failures") -> "Failures":
         if not len(self) or not len(other):
@@ -48,7 +74,12 @@ class Failures:
         names = list(self.table.columns[:-2])
         order = [*match_names(names, list(other.table.columns[:-2])), -2, -1]
         added = other.table.iloc[:, order].set_axis(self.table.columns, axis=1)
-        return Failures(pd.concat([self.table, added]), np.append(self.tries, other.tries))
+        fidelity = (
+            None
+            if self.fidelity is None or other.fidelity is None
+            else np.append(self.fidelity, other.fidelity)
+        )
+        return Failures(pd.concat([self.table, added]), np.append(self.tries, other.tries), fidelity)
 
     def values(self, inputs: InputSpace) -> np.ndarray:
         """Return the inputs (failures, inputs), with NaN for a category that no good run has."""
@@ -71,12 +102,13 @@ class Failures:
             "replicate": self.table.iloc[:, -2].tolist(),
             "error": [re.split(r"[^A-Za-z ,.]", error)[0].strip() for error in self.table.iloc[:, -1]],
             "tries": self.tries,
-        }
+        } | ({} if self.fidelity is None else {"fidelity": self.fidelity})
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         parts = record["inputs"], {key: record[key] for key in ("replicate", "error")}
-        return cls(pd.concat([pd.DataFrame(own, record["rows"]) for own in parts], axis=1), record["tries"])
+        table = pd.concat([pd.DataFrame(own, record["rows"]) for own in parts], axis=1)
+        return cls(table, record["tries"], record.get("fidelity"))
 
 
 @dataclass(frozen=True, eq=False)

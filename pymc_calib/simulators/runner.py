@@ -199,7 +199,9 @@ def _ensemble_of(batch: Batch, outputs: np.ndarray, sd: np.ndarray | None, build
         index=batch.layout.grid,
         sd=None if sd is None else pd.DataFrame(sd, rows),
     )
-    failures = Failures(batch.failures, np.full(len(batch.failures), batch.replicates))
+    failures = Failures(batch.failures, np.full(len(batch.failures), batch.replicates)).with_level(
+        ensemble.fidelity
+    )
     units = ensemble._units.joined(batch.units.within((), ensemble.index))
     return ensemble._with(
         _failures=failures.joined(ensemble._failures), interrupted=batch.interrupted, _units=units

@@ -192,3 +192,22 @@ def test_levels_serve_every_analysis_from_a_saved_result(tmp_path):
     for plot, result in shown.items():
         axes = getattr(pmc.plots, plot)(result, figure=matplotlib.figure.Figure())
         assert any(ax.has_data() for ax in axes.flat)
+
+
+def test_failed_runs_keep_their_fidelity():
+    design = pmc.latin_hypercube(BOUNDS, 12, random_seed=0)
+    outputs, fidelity = wave(design), np.tile([1, 2, 3], 4)
+    outputs[[0, 2, 3]] = np.nan
+    with pytest.warns(UserWarning, match="Dropped"):
+        runs = pmc.Ensemble(design, outputs, bounds=BOUNDS, index=TIMES, fidelity=fidelity)
+
+    def sometimes(theta):
+        return wave(theta[None])[0] * (np.nan if theta[0] == design["size"].max() else 1)
+
+    with pytest.warns(UserWarning, match="1 of 12 runs failed"):
+        more = pmc.run_ensemble(sometimes, design, bounds=BOUNDS, index=TIMES, fidelity=2, progressbar=False)
+    runs = runs.join(more)._set_aside({0: "Set aside."})
+    for own in (runs, pmc.Ensemble.from_record(runs.to_record())):
+        assert own.failures.columns.tolist() == [*BOUNDS, "fidelity", "replicate", "error"]
+        assert own.failures["fidelity"].tolist() == [1, 3, 1, 2, 2]
+        assert [each.failures["fidelity"].tolist() for each in own._levels()] == [[1, 1], [2, 2], [3]]
