@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_calib.analysis.condensed import CondensedDraws
 from pymc_calib.data.smooth_interpolation import MOST_ERROR_COLUMNS
 from pymc_calib.forward.exact import all_offset
 from pymc_calib.forward.model import Gaussian
@@ -14,7 +15,6 @@ from pymc_calib.gp.correlated import Comparison
 from pymc_calib.gp.leave_one_out import LeaveOneOut, Residuals
 from pymc_calib.gp.observed import LatentPosterior
 from pymc_calib.models.fit import Fit
-from pymc_calib.models.merging import Merging
 from pymc_calib.models.observation_model import ObservationModel
 
 type Draw = tuple[int, ...]
@@ -105,7 +105,9 @@ def residuals_by_chunk(fit: Fit) -> Iterator[tuple[Residuals, np.ndarray]]:
     With them comes the variance that the noise, the emulator and the discrepancy give each observation, given the runs
     alone (3, draws, observations).
     """
-    fit = fit.merged
+    if fit.calibration.condensed_rank:
+        yield from CondensedDraws(fit).residuals()
+        return
     observed, data = fit.calibration, fit.calibration.measurements
     leave_one_out = LeaveOneOut(observed.projection) if observed.is_plain else None
     count = fit.forward.n_latents
@@ -144,12 +146,12 @@ def draw_latents(
     fit: Fit, new_controls: np.ndarray, rng: np.random.Generator
 ) -> Iterator[tuple[Draw, Latents]]:
     """Yield one draw of the weights for each of the posterior's. ``new_controls`` are in the unit cube."""
-    if merging := fit.calibration.merging:
-        yield from _spread(fit, merging, new_controls, rng)
-        return
     observed, draws, count = fit.calibration, np.ndindex(fit.shape), fit.forward.n_latents
     # Any readout's columns are the first of these.
     n_discarded = fit.forward.discarded.shape[1] + MOST_ERROR_COLUMNS * fit.forward.interpolates_smoothly
+    if observed.condensed_rank:
+        yield from zip(draws, _condensed(fit, new_controls, n_discarded, rng), strict=True)
+        return
     condition = _under_plain_errors if observed.is_plain else _under_correlated_errors
     for own, noise, shape in _by_chunk(fit, new_controls, rng):
         deviations = np.matvec(covariance_root(own.covariance), rng.standard_normal(own.mean.shape))
@@ -162,17 +164,32 @@ def draw_latents(
             yield next(draws), Latents(weights[:count].T, weights[count:].T, discarded, offset, unexplained)
 
 
-def _spread(
-    fit: Fit, merging: Merging, new_controls: np.ndarray, rng: np.random.Generator
-) -> Iterator[tuple[Draw, Latents]]:
-    """Give each of the merged experiments its anchor's weights, and its own shift."""
-    rows = np.append(merging.group, len(merging.anchors) + np.arange(len(new_controls)))
-    shifts = merging.shifts(fit.forward, fit.calibration.aligned)
-    shifts = np.pad(shifts, ((0, len(new_controls)), (0, 0))) @ fit.forward.span.T
-    for draw, (*weights, offset, unexplained) in draw_latents(fit.merged, new_controls, rng):
-        emulator, discrepancy, discarded = (own[rows] for own in weights)
-        offset = shifts if offset is None else shifts + offset[rows]
-        yield draw, Latents(emulator, discrepancy, discarded, offset, unexplained)
+def _condensed(
+    fit: Fit, new_controls: np.ndarray, n_discarded: int, rng: np.random.Generator
+) -> Iterator[Latents]:
+    observed, forward, condensed = fit.calibration, fit.forward, CondensedDraws(fit, new_controls)
+    basis = condensed.signal.marginal.basis
+    to_latents = np.linalg.lstsq(forward.basis, forward.span)[0].T
+    for group, drawn in condensed.latents(rng):
+        residuals = _unexplained(observed, drawn.simulator, group.hyper.error_shape)
+        for mean, error, seen, bias, residual in zip(*drawn[:4], residuals, strict=True):
+            discarded = np.hstack([seen, rng.standard_normal((len(seen), n_discarded - seen.shape[1]))])
+            if forward.has_fixed_basis:
+                weights, offset = mean @ to_latents + error, None
+            else:
+                weights = error if basis is None else np.zeros(error.shape)
+                offset = mean @ forward.span.T + (0.0 if basis is None else np.matvec(basis, error))
+            yield Latents(weights, bias, discarded, offset, np.array([residual, drawn.noise[0]]))
+
+
+def _unexplained(observed: ObservationModel, simulator: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    """Return what standardised draws of the simulator leave of the observations."""
+    space, values = observed.aligned.space, observed.measurements.values
+    simulator, bend = (
+        limited(observed.readout, space.scale * simulator) / space.scale,
+        observed.terms.bend(shape, space),
+    )
+    return bend(values) - bend(simulator) if bend else values - simulator
 
 
 def _under_plain_errors(
@@ -227,10 +244,5 @@ def _under_correlated_errors(
     simulator = observed.prediction(own._replace(mean=weights)).mean + observed.errors.spread(
         seen, data.discarded
     )
-    space = observed.aligned.space
-    simulator, bend = (
-        limited(observed.readout, space.scale * simulator) / space.scale,
-        observed.terms.bend(shape, space),
-    )
-    residual = bend(data.values) - bend(simulator) if bend else data.values - simulator
+    residual = _unexplained(observed, simulator, shape)
     return zip(weights.swapaxes(0, 1), discarded, np.stack([residual, comparison.noise], axis=1), strict=True)

@@ -1,15 +1,16 @@
 """Joint draws of the simulator, of reality and of a measurement, at chosen experiments and outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_calib.analysis.condensed import groups_of, process_places
 from pymc_calib.analysis.latents import NUMBERS_PER_CHUNK, draw_latents, limited
 from pymc_calib.data.messages import listed
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.forward.readout import Readout
-from pymc_calib.gp.correlated import Bend
+from pymc_calib.gp.correlated import Bend, ErrorSettings
 from pymc_calib.gp.process import Places
 from pymc_calib.models.fit import Fit
 
@@ -95,17 +96,30 @@ def _draw_process(
     else:
         wanted = np.vstack([terms.places(space, np.tile(own, (len(space), 1))) for own in controls])
     sites, site_of = np.unique(wanted, axis=0, return_inverse=True)
-    assert observed.errors.places
-    places = Places(np.vstack([observed.errors.places.locations, sites]), residual.shape[1])
-    precision, shape = (own.reshape(len(residual), -1) for own in (fit.noise_precision, fit.error_shape))
     draws = np.empty((len(residual), len(wanted)))
-    step = max(1, NUMBERS_PER_CHUNK // (places.numbers_per_set + observed.errors.numbers_per_set))
-    for at in (slice(start, start + step) for start in range(0, len(draws), step)):
-        settings = terms.settings(precision[at], shape[at])
+    for shared, settings, chunks in _sharing(fit, places := process_places(fit, sites)):
         assert settings.process
-        given = observed.errors.uncorrelated(settings, residual[at], noise[at], rng)
-        draws[at] = places.draw(settings.process, *given, rng)[:, site_of]
+        own_noise, conditional = noise[shared], None
+        for at in chunks:
+            given, variances = observed.errors.uncorrelated(settings, residual[at], own_noise, rng)
+            conditional = conditional or places.conditional(settings.process, variances)
+            draws[at] = conditional(given, rng)[:, site_of]
     return draws
+
+
+def _sharing(fit: Fit, places: Places) -> Iterator[tuple[np.ndarray, ErrorSettings, list[np.ndarray]]]:
+    """Yield the draws whose errors are factored together, their settings, and chunks of the draws that those serve."""
+    observed = fit.calibration
+    if observed.condensed_rank:
+        for group in groups_of(fit):
+            yield group.draws[:1], group.hyper.settings(observed), group.chunks(2 * len(places.locations))
+        return
+    precision, shape = (
+        own.reshape(fit.shape[0] * fit.shape[1], -1) for own in (fit.noise_precision, fit.error_shape)
+    )
+    step = max(1, NUMBERS_PER_CHUNK // (places.numbers_per_set + observed.errors.numbers_per_set))
+    for at in np.split(np.arange(len(shape)), range(step, len(shape), step)):
+        yield at, observed.terms.settings(precision[at], shape[at]), [at]
 
 
 def bend_at(fit: Fit, space: OutputSpace, n_axes: int) -> Bend | None:

@@ -27,7 +27,9 @@ from pymc_calib.forward.readout import Readout
 from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.models.fit import Fit, read_fit
 from pymc_calib.simulators.batches import AnySimulator
-from pymc_calib.storage.limits import check_fits_in_memory
+from pymc_calib.storage.limits import TimeLimitError, check_fits_in_memory
+
+_MOST_SECONDS = 3600.0
 
 
 def predict(
@@ -121,10 +123,11 @@ def predict(
     }
     shape = (*fit.shape, *([] if at_observed else [len(rows)]), len(outputs.space))
     check_fits_in_memory(
-        6.0 * np.prod(shape, dtype=float) + 3.0 * fit.calibration.n_latents * len(new) ** 2,
+        6.0 * np.prod(shape, dtype=float) + 3.0 * fit.calibration.n_latents * _n_joint(fit, len(new)) ** 2,
         f"Predicting an array of shape {shape}",
         "Ask for fewer outputs with index=, fewer controls, or fewer draws with idata.isel(draw=slice(0, None, 10)).",
     )
+    _refuse_slow(fit, len(new))
     noise_sd = None if sd is None else _checked_sd(_paired_sd(sd, fit, outputs, controls, index), shape[2:])
     with one_blas_thread():
         simulated, bias = draw_outcomes(fit, Targets(outputs, rows, new, at_observed), rng)
@@ -144,6 +147,21 @@ def predict(
         variables["observation"] = outputs.in_units(shifted(fit, outputs.space, simulated + bias, noise))
     draws = xr.Dataset({key: (["chain", "draw", *dims], values) for key, values in variables.items()}, coords)
     return fit.units.on(draws, outputs.space.index, variables)
+
+
+def _n_joint(fit: Fit, n_new: int) -> int:
+    """Return the size of the matrices that are factored for each draw and latent."""
+    return 0 if fit.calibration.condensed_rank else fit.calibration.n_experiments + n_new
+
+
+def _refuse_slow(fit: Fit, n_new: int) -> None:
+    size, count = _n_joint(fit, n_new), fit.shape[0] * fit.shape[1]
+    seconds = count * fit.calibration.n_latents * size**2 * (3e-8 + 1e-11 * size)
+    if n_new > fit.calibration.n_experiments and seconds > _MOST_SECONDS:
+        raise TimeLimitError(
+            f"Drawing {n_new:,} new experiments jointly, {count:,} times, would take about {seconds / 3600:,.0f} h. "
+            "Predict a hundred controls in each call, or pass fewer draws with idata.isel(draw=slice(0, None, 10))."
+        )
 
 
 def _experiments(fit: Fit, controls: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,27 +7,19 @@ optional. h(η) is replaced by its regression on η, which is exact where the la
 or the latents could explain the noise away.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from pymc_calib.gp import student
 from pymc_calib.gp.conditioned import covariance_root
+from pymc_calib.gp.factors import Dense, Diagonal, Factor, LowRank, as_rows, by_set
 from pymc_calib.gp.leave_one_out import Residuals, normal_log_density
-from pymc_calib.gp.process import (
-    MOST_DENSE,
-    Covariance,
-    Dense,
-    Diagonal,
-    Factor,
-    LowRank,
-    Places,
-    Process,
-    as_column,
-)
+from pymc_calib.gp.process import MOST_DENSE, Places, Process
 from pymc_calib.gp.process_loops import add_latents, latent_columns
 from pymc_calib.gp.projection import Measurements
 
@@ -102,6 +94,12 @@ class CorrelatedErrors:
         return int(self.data.experiment.max()) + 1
 
     @cached_property
+    def membership(self) -> csr_array:
+        """1 for each experiment (row) and each of its entries."""
+        experiment = self.data.experiment
+        return csr_array((np.ones(len(experiment)), (experiment, np.arange(len(experiment)))))
+
+    @cached_property
     def _n_directions(self) -> int:
         return min(*self.data.discarded.shape, _MOST_DIRECTIONS, _MOST_IN_ALL // self.n_experiments)
 
@@ -137,6 +135,11 @@ class CorrelatedErrors:
         return self.data.discarded @ self.directions
 
     @cached_property
+    def root(self) -> np.ndarray:
+        """The Cholesky factor of a stated covariance."""
+        return np.linalg.cholesky(self.data.errors)
+
+    @cached_property
     def discarded_variance(self) -> np.ndarray:
         return np.vecdot(self.data.discarded, self.data.discarded)
 
@@ -165,9 +168,12 @@ class CorrelatedErrors:
         elif places and self.is_repeated:
             seconds = count * (2e-7 + 2.5e-8 * (self._n_columns + places.n_sites))
         else:
-            own = 2e-7 if places is None else 4e-7 if places.is_line else 8e-6
+            own = 2e-7 if places is None else places.seconds_per_entry
             seconds = count * (own + self._n_columns * (1.5e-8 + 1e-10 * self._n_columns))
         return seconds if self.nu is None else 2 * _PASSES * seconds + 2e-6 * count
+
+    def with_places(self, places: Places | None) -> Self:
+        return replace(self, places=places)
 
     def averaged(self, weights: csr_array) -> "CorrelatedErrors":
         """Return the errors of some means of entries, each within one experiment, series and noise group."""
@@ -186,8 +192,7 @@ class CorrelatedErrors:
     def spread(self, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return ``columns`` (N, vectors) times their own experiments' ``weights`` (sets, experiments, vectors)."""
         out = np.empty((len(weights), len(columns)))
-        for experiment in range(self.n_experiments):
-            rows = self.data.experiment == experiment
+        for experiment, rows in enumerate(np.split(self.membership.indices, self.membership.indptr[1:-1])):
             out[:, rows] = weights[:, experiment] @ columns[rows].T
         return out
 
@@ -213,9 +218,9 @@ class CorrelatedErrors:
             rng.standard_normal((2, *residual.shape)),
             settings.noise_precision[:, self.data.group],
         )
-        process = Dense(self.places.matrices(settings.process)).colour(as_column(normal[0]))[..., 0]
-        error = normal[1] @ np.linalg.cholesky(self.data.errors).T / np.sqrt(precision)
-        solved = self.factor(settings, noise).solve(as_column(residual - process - error))[..., 0]
+        process = as_rows(Dense(self.places.matrices(settings.process)).colour(by_set(normal[0], len(noise))))
+        error = normal[1] @ self.root.T / np.sqrt(precision)
+        solved = as_rows(self.factor(settings, noise).solve(by_set(residual - process - error, len(noise))))
         return residual - error - solved @ self.data.errors / precision, np.zeros(noise.shape)
 
     def factor(self, settings: ErrorSettings, noise: np.ndarray) -> Factor:
@@ -241,11 +246,11 @@ class Comparison:
         self._errors, self._prediction, self._settings, data = errors, prediction, settings, errors.data
         self.residual, self.slope = data.values - prediction.mean, np.ones(prediction.mean.shape)
         self._log_slopes = self._unbent = np.zeros((len(self.slope), 1))
-        if bend := settings.bend:
+        self.bend, self.spread = settings.bend, np.zeros(1)
+        if bend := self.bend:
             spread = prediction.variance(data.experiment) if prediction.spread is None else prediction.spread
-            mean, self.slope, self._unbent = bend.regression(
-                prediction.mean, spread + errors.discarded_variance
-            )
+            self.spread = spread + errors.discarded_variance
+            mean, self.slope, self._unbent = bend.regression(prediction.mean, self.spread)
             self.residual, self._log_slopes = bend(data.values) - mean, np.log(bend.slope(data.values))
         self.noise = self._scales = data.variances / settings.noise_precision[:, data.group]
         self.covariance = self._covariance()
@@ -255,6 +260,12 @@ class Comparison:
             squares = self.noise * (self.noise * solved**2 + (1 - self.noise * precision).clip(min=0))
             self.noise = (nu * self._scales + squares) / (nu + 1)
             self.covariance = self._covariance()
+
+    def beside(self, means: np.ndarray) -> Self:
+        """Return it for other ``means`` (draws, N), which share the covariance of its one set."""
+        new, values, bend = copy(self), self._errors.data.values, self.bend
+        new.residual = bend(values) - bend.regression(means, self.spread)[0] if bend else values - means
+        return new
 
     @property
     def logp(self) -> np.ndarray:
@@ -271,7 +282,7 @@ class Comparison:
         """What the noise, the curvature of h and the lesser directions of E give each entry."""
         return self.noise + self._unbent + self.slope**2 * self._errors.left_over
 
-    def _covariance(self) -> Covariance:
+    def _covariance(self) -> Factor:
         errors = self._errors
         if errors.is_repeated and errors.places and (process := self._settings.process):
             columns = np.dstack([self._columns, errors.places.columns(process)])
@@ -307,11 +318,11 @@ class Comparison:
             np.ascontiguousarray(basis), by_latent, errors.kept, self.slope, errors.data.experiment
         )
 
-    def _solve(self, rows: np.ndarray) -> np.ndarray:
-        return self.covariance.solve(as_column(rows))[..., 0]
+    def solve(self, rows: np.ndarray) -> np.ndarray:
+        return as_rows(self.covariance.solve(by_set(rows, len(self.noise))))
 
     def _left_out(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._solve(self.residual), self.covariance.diagonal()
+        return self.solve(self.residual), self.covariance.diagonal()
 
     def _log_densities(self, solved: np.ndarray, precision: np.ndarray) -> np.ndarray:
         if not self._errors.nu:
@@ -326,20 +337,20 @@ class Comparison:
         if data.errors.ndim == 1:
             noise, freedom = solved * np.sqrt(self.noise / multiplier), precision * self.noise
         else:
-            root = np.linalg.cholesky(data.errors)
-            spread = self.covariance.solve(np.tile(root, (len(solved), 1, 1)))
+            root = self._errors.root
+            spread = self.covariance.solve(np.tile(root, (len(self.noise), 1, 1)))
             noise, freedom = solved @ root / multiplier, (root * spread).sum(axis=1) / multiplier
         log_densities = self._log_densities(solved, precision) + self._log_slopes
         if self._errors.nu:  # Beside its own inflated variance, an outlier would not stand out.
             plain = 1 / (self._scales + (1 / precision - self.noise).clip(min=0))
             solved, precision = solved / precision * plain, plain
-        return Residuals(solved, precision, noise, freedom, log_densities)
+        return Residuals._make(np.broadcast_arrays(solved, precision, noise, freedom, log_densities))
 
     def _pulled(self, solved: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """Return B' ``solved`` for each experiment (sets, experiments, vectors)."""
-        errors = self._errors
-        is_own = np.arange(errors.n_experiments)[:, None] == errors.data.experiment
-        return is_own @ ((self.slope * solved)[..., None] * basis)
+        products = ((self.slope * solved)[..., None] * basis).swapaxes(0, 1)
+        sums = self._errors.membership @ products.reshape(len(products), -1)
+        return sums.reshape(len(sums), *products.shape[1:]).swapaxes(0, 1)
 
     def corrections(
         self, deviations: np.ndarray, discarded: np.ndarray, rng: np.random.Generator
@@ -353,16 +364,21 @@ class Comparison:
         drawn += errors.spread(discarded @ errors.directions, errors.kept)
         normal = rng.standard_normal((*drawn.shape, 1))
         own = errors.factor(self._settings, self.independent_variance).colour(normal)[..., 0]
-        solved = self._solve(self.residual - self.slope * drawn - own)
+        solved = self.solve(self.residual - self.slope * drawn - own)
         return (
             self._pulled(solved, self._prediction.basis),
             self._pulled(solved, errors.kept) @ errors.directions.T,
         )
 
+    def mean_gradient(self) -> np.ndarray:
+        """Return the first set's gradient in the latents' mean (latents, experiments), if h is a straight line."""
+        return self._pulled(self.solve(self.residual), self._prediction.basis)[0].T
+
     def covariance_gradient(self) -> np.ndarray:
         """Return the first set's gradient in the latents' covariance (latents, experiments, experiments)."""
-        errors, loadings = self._errors, self.slope[0, :, None] * self._prediction.basis[0]
-        spread = np.eye(errors.n_experiments)[errors.data.experiment, None] * loadings[..., None]
-        solved = self.covariance.solve(spread.reshape(1, len(spread), -1)).reshape(spread.shape)
-        pulled = np.einsum("nle,n->le", spread, self._solve(self.residual)[0])
-        return (pulled[..., None] * pulled[:, None] - np.einsum("nle,nlf->lef", spread, solved)) / 2
+        membership, pulled = self._errors.membership, self.mean_gradient()
+        columns = (
+            membership.T.toarray() * own[:, None] for own in self.slope[0] * self._prediction.basis[0].T
+        )
+        whitened = (self.covariance.whiten(np.ascontiguousarray(own)[None])[0] for own in columns)
+        return (pulled[..., None] * pulled[:, None] - np.array([own.T @ own for own in whitened])) / 2

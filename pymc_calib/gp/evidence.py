@@ -71,3 +71,17 @@ def _laplace_fit(log_densities: LogDensities, start: np.ndarray) -> tuple[np.nda
     curvature = np.array([grad - logp_and_grad(mode + step)[1] for step in 0.02 * eye]) / 0.02
     levels, axes = np.linalg.eigh((curvature + curvature.T) / 2)
     return mode, axes / np.maximum(levels, 1.0) @ axes.T
+
+
+def curvature(log_density: Callable[[np.ndarray], float], at: np.ndarray, step: float) -> np.ndarray:
+    """Return minus the second derivatives of a costly density, by the fewest differences that are symmetric."""
+    steps, here = step * np.eye(len(at)), log_density(at)
+
+    def along(shift: np.ndarray) -> float:
+        return (2 * here - log_density(at + shift) - log_density(at - shift)) / step**2
+
+    matrix = np.diag([along(own) for own in steps])
+    for row, column in zip(*np.tril_indices(len(at), -1), strict=True):
+        both = along(steps[row] + steps[column])
+        matrix[row, column] = matrix[column, row] = (both - matrix[row, row] - matrix[column, column]) / 2
+    return matrix

@@ -11,9 +11,11 @@ import math
 import numpy as np
 from numba import njit
 
-from pymc_calib.gp.compiling import compiled_sums
+from pymc_calib.gp.compiling import compiled_part, compiled_sums
+from pymc_calib.gp.loops import _decay
 
 _ROOT_FIVE = math.sqrt(5)
+_FARTHEST = 60.0  # Its exponential is far below rounding.
 # What a step of the filter holds: the two decays, √5 r, the innovation's sd, and then the four gains.
 _SMOOTH, _ROUGH, _GAP, SD, _GAIN = range(5)
 
@@ -222,68 +224,35 @@ def line_diagonal(steps: np.ndarray, order: np.ndarray) -> np.ndarray:
     return out
 
 
+@compiled_part
+def _correlate(values: np.ndarray, rough: float, smooth: float) -> None:
+    """Turn values of r² into covariances."""
+    for at in range(len(values)):
+        distance = min(math.sqrt(values[at]), _FARTHEST)
+        gap = _ROOT_FIVE * distance
+        values[at] = rough * _decay(distance) + smooth * (1 + gap + gap * gap * (1 / 3)) * _decay(gap)
+
+
 @compiled_sums
-def neighbour_weights(
-    places: np.ndarray,
-    members: np.ndarray,
-    rough: np.ndarray,
-    smooth: np.ndarray,
-    beta: np.ndarray,
-    noise: np.ndarray,
+def covariance_between(
+    points: np.ndarray, rows: np.ndarray, columns: np.ndarray, rough: float, smooth: float, is_lower: bool
 ) -> np.ndarray:
-    """Return the rows of L⁻¹ (sets, entries, members). Each row of ``members`` ends with its own entry; -1 is none."""
-    out, width = np.zeros((len(noise), *members.shape)), members.shape[1]
-    lower = np.empty((width, width))
-    for item in range(len(noise)):
-        for at in range(len(members)):
-            own, weights = members[at], out[item, at]
-            start = np.count_nonzero(own < 0)
-            for row in range(start, width):
-                for column in range(start, row + 1):
-                    rest = _kernel(
-                        places[own[row]], places[own[column]], beta[item], rough[item], smooth[item]
-                    )
-                    for earlier in range(start, column):
-                        rest -= lower[row, earlier] * lower[column, earlier]
-                    if column < row:
-                        lower[row, column] = rest * lower[column, column]
-                    else:  # The diagonal holds reciprocals.
-                        rest += noise[item, own[row]]
-                        lower[row, row] = 1 / math.sqrt(rest) if rest > 0 else math.nan
-            weights[-1] = 1.0
-            for row in range(width - 1, start - 1, -1):
-                weights[row] *= lower[row, row]
-                for column in range(start, row):
-                    weights[column] -= lower[row, column] * weights[row]
-    return out
+    """Return the covariances (n, a, b) of the entries ``rows`` (n, a) with ``columns`` (n, b).
 
-
-@compiled_sums
-def neighbour_sweep(
-    weights: np.ndarray, members: np.ndarray, columns: np.ndarray, colour: bool
-) -> np.ndarray:
-    out = np.zeros(columns.shape)
-    source = out if colour else columns
-    for item in range(len(out)):
-        for at in range(len(members)):
-            row, own = members[at, -1], weights[item, at, -1]
-            for member in range(members.shape[1] - 1):
-                other, weight = members[at, member], weights[item, at, member]
-                for column in range(columns.shape[2] if other >= 0 else 0):
-                    out[item, row, column] += weight * source[item, other, column]
-            for column in range(columns.shape[2]):
-                given, total = columns[item, row, column], out[item, row, column]
-                out[item, row, column] = (given - total) / own if colour else total + own * given
-    return out
-
-
-@compiled_sums
-def neighbour_return_sweep(weights: np.ndarray, members: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    out = np.zeros(columns.shape)
-    for item in range(len(out)):
-        for at in range(len(members)):
-            for member in range(members.shape[1]):
-                other, weight = members[at, member], weights[item, at, member]
-                for column in range(columns.shape[2] if other >= 0 else 0):
-                    out[item, other, column] += weight * columns[item, members[at, -1], column]
+    r is the distance between ``points``. With ``is_lower``, only about the lower triangles are filled.
+    """
+    out = np.zeros((*rows.shape, columns.shape[1]))
+    others = np.empty((points.shape[1], columns.shape[1]))
+    for item in range(len(rows)):
+        for column in range(columns.shape[1]):
+            for axis in range(len(others)):
+                others[axis, column] = points[columns[item, column], axis]
+        for row in range(rows.shape[1]):
+            # Whole registers cost no more than parts of them.
+            own = out[item, row, : row // 8 * 8 + 8] if is_lower else out[item, row, :]
+            for axis in range(len(others)):
+                here, there = points[rows[item, row], axis], others[axis]
+                for column in range(len(own)):
+                    own[column] += (there[column] - here) * (there[column] - here)
+            _correlate(own, rough, smooth)
     return out

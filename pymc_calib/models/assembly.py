@@ -1,7 +1,5 @@
 """Adding a fitted emulator and its observations to a PyMC model: the variables, the record and the likelihood."""
 
-from dataclasses import replace
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -11,8 +9,16 @@ from pymc_calib.data.units import Units
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.models.batches import Batch, Batches, inner_model
+from pymc_calib.models.best_fit import BestFit, Unknowns
+from pymc_calib.models.condensed.likelihood import CondensedLikelihood
+from pymc_calib.models.condensed.reference import (
+    SharedFit,
+    find_reference,
+    is_quicker_apart,
+    suits_condensing,
+)
 from pymc_calib.models.earlier import Plan
-from pymc_calib.models.error_choice import choose_errors, refuse_unspread, with_shifts
+from pymc_calib.models.error_choice import choose_errors, refuse_unspread, tested_terms
 from pymc_calib.models.fit import SMOOTH_FLAG, attach_record
 from pymc_calib.models.graphs import start_where
 from pymc_calib.models.hyperparameters import Hyperparameters
@@ -22,6 +28,7 @@ from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
+from pymc_calib.models.sizes import check_apart, check_condensed
 from pymc_calib.models.stored_priors import stored_error_priors
 from pymc_calib.storage.records import Record
 
@@ -52,14 +59,16 @@ def add_variables(
         if observed
         else (None, {"parameters": {}, "prior_draws": {}}, {})
     )
-    if observed and not is_settled:
-        observed = _with_errors(
-            observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
-        )
-    if observed:
+    condensed = None
+    if observed and points is not None:
+        if is_settled:
+            observed, condensed = _as_before(observed, priors, stored, region or Region())
+        else:
+            observed, condensed = _with_errors(
+                observed, forward, priors, stored, region or Region(), may_add_process=may_add_process
+            )
         origins["errors"] = stored_error_priors(priors)
-        if observed.merging and points is not None:
-            points = points.reshape((observed.n_experiments, -1))[observed.merging.anchors].ravel()
+        points = points[: len(forward.features.input)] if condensed else points
     pieces, treatment = [], "sampled" if is_sampled else "modular" if len(draws) > 1 else "fixed"
     if treatment == "sampled":
         pieces.append(hyper.emulator(forward.hyper, forward.inputs.names).ravel())
@@ -91,8 +100,14 @@ def add_variables(
             parts |= {"observations": comparison.pop("observations"), "discrepancy or priors": comparison}
         if observed and observed.readout.standardised_errors.size:
             parts["smooth_interpolation"] = {}
-        likelihood = Likelihood(forward, observed and observed.merged, treatment)
-        if observed and forward.is_chosen and priors.noise_precision is None and not priors.is_published:
+        likelihood = condensed or Likelihood(forward, observed, treatment)
+        if (
+            observed
+            and not condensed
+            and forward.is_chosen
+            and priors.noise_precision is None
+            and not priors.is_published
+        ):
             likelihood.is_all_but_exact = has_negligible_variance(forward, observed)
         operation = LikelihoodOp(likelihood, {key: digest(own) for key, own in parts.items()})
         pm.Potential("calib_likelihood", operation(pt.concatenate(pieces))[0][0])
@@ -130,16 +145,33 @@ def _with_errors(
     region: Region,
     *,
     may_add_process: bool,
-) -> ObservationModel:
-    """Return the model with the errors that the data ask for, and its size checked if those make it larger."""
-    observed = with_shifts(observed, stored, region)
-    tested = observed.merged
-    refuse_unspread(tested, forward, stored, region)
-    chosen = choose_errors(tested, forward, priors, stored, region, may_add_process=may_add_process)
-    if observed.merging and chosen.form.process:
-        apart = replace(observed, form=chosen.form, merging=None)
-        apart.check()
-        return apart
-    if tested.is_plain and not chosen.is_plain:
-        chosen.check()
-    return replace(observed, form=chosen.form) if observed.merging else chosen
+) -> tuple[ObservationModel, CondensedLikelihood | None]:
+    """Return the model with the errors that the data ask for, and the likelihood if its experiments are condensed."""
+    unknowns = Unknowns(observed, stored, region)
+    may_condense = suits_condensing(observed, unknowns)
+    if not may_condense or is_quicker_apart(observed):
+        check_apart(observed, are_shared=unknowns.are_shared)
+        refuse_unspread(observed, BestFit(observed, forward, unknowns), stored, region)
+        chosen = choose_errors(observed, forward, priors, stored, region, may_add_process=may_add_process)
+        if chosen.is_plain or not may_condense:
+            if observed.is_plain and not chosen.is_plain:
+                check_apart(chosen, are_shared=unknowns.are_shared)
+            return chosen, None
+    check_condensed(observed)
+    terms = tested_terms(observed, priors, may_add_process=may_add_process)
+    with np.errstate(all="ignore"):
+        refuse_unspread(observed, fit := SharedFit(observed, unknowns), stored, region)
+        condensed = CondensedLikelihood(find_reference(observed, fit, priors, terms))
+    return condensed.observed, condensed
+
+
+def _as_before(
+    observed: ObservationModel, priors: Priors, stored: Record, region: Region
+) -> tuple[ObservationModel, CondensedLikelihood | None]:
+    """As :func:`_with_errors`, for a model whose errors are settled."""
+    if not observed.condensed_rank:
+        return observed, None
+    with np.errstate(all="ignore"):
+        fit = SharedFit(observed, Unknowns(observed, stored, region))
+        condensed = CondensedLikelihood(find_reference(observed, fit, priors, terms=[]))
+    return condensed.observed, condensed

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -29,7 +28,6 @@ from pymc_calib.models.earlier import Simulation, plan_for
 from pymc_calib.models.earlier_overlap import are_of_one_simulator
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import Fit, FittedEmulator, read_fit, stored_names
-from pymc_calib.models.merging import merging_for
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
@@ -259,9 +257,7 @@ def calibration_model(
     if not priors.is_published:
         refuse_lone_run(draws.forward, aligned)
     observed = ObservationModel(draws.forward, observations, aligned, bias, priors.discarded_components, form)
-    if _may_merge(observed, parameters) and not plan.batches.later:
-        observed = replace(observed, merging=merging_for(draws.forward, observed.aligned, observed.readout))
-    observed.merged.check()
+    observed.check()
     with _enclosing(name) as model:
         add_variables(
             model,
@@ -281,20 +277,6 @@ def calibration_model(
 def _outputs_if_same(runs: Ensemble, earlier: Fit) -> OutputSpace | None:
     is_same = earlier.runs is not None and are_of_one_simulator(runs, earlier.runs._levels()[-1])
     return runs.output_space if is_same else None
-
-
-def _may_merge(observed: ObservationModel, parameters: Any) -> bool:
-    """Whether experiments differ only in their controls, and only through an emulator that is fixed."""
-    values = dict(parameters.items()).values() if hasattr(parameters, "items") else ()
-    are_shared = not any(
-        isinstance(own, list | tuple | range | Mapping) or getattr(own, "ndim", 0) for own in values
-    )
-    return (
-        are_shared
-        and observed.forward.is_chosen
-        and observed.discrepancy is None
-        and not observed.form.process
-    )
 
 
 def _named(**options: Any) -> list[str]:

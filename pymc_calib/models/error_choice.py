@@ -6,44 +6,37 @@ hyperparameters by importance sampling with a fixed seed. What is left is each f
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pandas as pd
-import pymc as pm
-from scipy import optimize
-from scipy.linalg import solve_triangular
 from scipy.sparse import csr_array, eye_array
 
-from pymc_calib.data.input_prior import InputPrior, Violation, points_within
+from pymc_calib.data.input_prior import points_within
 from pymc_calib.data.messages import listed
 from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.pairing import in_order
 from pymc_calib.forward.model import ForwardModel
 from pymc_calib.gp.correlated import Comparison, ErrorSettings, Prediction
 from pymc_calib.gp.evidence import LogDensities, log_evidence
+from pymc_calib.models.best_fit import BestFit, Unknowns
 from pymc_calib.models.error_form import ErrorForm
-from pymc_calib.models.graphs import check_fits, static_shape
+from pymc_calib.models.graphs import check_fits
 from pymc_calib.models.observation_model import ObservationModel
-from pymc_calib.models.parameters import batches_of
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
 from pymc_calib.storage.records import Record
 
 # A term is added if it makes the data this much likelier: "positive" evidence, for Kass and Raftery (1995).
 BAYES_FACTOR = 3.0
-_SCOUTS, _FEWEST_SCOUTS, _STARTS = 1024, 64, 4
-# In estimated seconds: for the scouts, and for one density, above which the data are summarised.
-_SCOUT_BUDGET, _DENSITY_BUDGET = 0.3, 7e-4
+_N_POINTS = 1024  # Of the prior, to see whether it reaches the failed runs.
+_DENSITY_BUDGET = 7e-4  # The estimated seconds of one density, above which the data are summarised.
 _FEWEST_ROWS = 128  # A dense factor of so many is within that budget.
 _NUMBERS_PER_BATCH = 400_000
-# In shares of a parameter's prior: a difference, and how near its end the best fit counts as held there.
-_STEP, _AT_END = 1e-5, 1e-4
-_POINTS_ON_A_STEP = 200  # A wall is then placed to half a percent of the step that crosses it.
-# The size that the user's own shapes are given here, as a share of the runs' spread: ample, so that they count in full.
-_AMPLE_BIAS = 0.5
+
+type Flags = tuple[bool, ...]
 
 
 def choose_errors(
@@ -62,15 +55,12 @@ def choose_errors(
     """
     if not (terms := tested_terms(observed, priors, may_add_process=may_add_process)):
         return observed
-    fixed = _fixed(observed, priors)
+    fixed = fixed_values(observed, priors)
     with np.errstate(all="ignore"):
-        prediction = _BestFit(observed, forward, Unknowns(observed, parameters, region)).linearised()
+        prediction = BestFit(observed, forward, Unknowns(observed, parameters, region)).linearised()
         if prediction is None:
             return observed
-        forms = {
-            flags: ErrorForm.from_record(observed.form.to_record() | dict(zip(terms, flags, strict=True)))
-            for flags in product((False, True), repeat=len(terms))
-        }
+        forms = forms_of(observed, terms)
         models = {flags: observed.with_form(form) for flags, form in forms.items()}
         weights = _affordable(models[(True,) * len(terms)])
         found = {
@@ -78,27 +68,29 @@ def choose_errors(
         }
     if not np.isfinite(list(found.values())).all():
         return observed
+    return observed.with_form(best_form(forms, found, terms)[1])
+
+
+def forms_of(observed: ObservationModel, terms: list[str]) -> dict[Flags, ErrorForm]:
+    """Return the forms with and without each of the ``terms``."""
+    return {
+        flags: ErrorForm.from_record(observed.form.to_record() | dict(zip(terms, flags, strict=True)))
+        for flags in product((False, True), repeat=len(terms))
+    }
+
+
+def best_form(
+    forms: Mapping[Flags, ErrorForm], found: Mapping[Flags, float], terms: list[str]
+) -> tuple[Flags, ErrorForm]:
+    """Choose by the log marginal likelihoods that were ``found``, and note each term's evidence."""
     best = max(found, key=lambda flags: found[flags] - sum(flags) * math.log(BAYES_FACTOR))
     evidence = {
-        term: round(found[*best[:at], True, *best[at + 1 :]] - found[*best[:at], False, *best[at + 1 :]], 1)
+        term: round(
+            float(found[*best[:at], True, *best[at + 1 :]] - found[*best[:at], False, *best[at + 1 :]]), 1
+        )
         for at, term in enumerate(terms)
     }
-    return observed.with_form(replace(forms[best], evidence=evidence))
-
-
-def with_shifts(observed: ObservationModel, parameters: Record, region: Region) -> ObservationModel:
-    """Return the model with its merged experiments shifted at the best fit, which the shifts move a little in turn."""
-    if (merging := observed.merging) is None:
-        return observed
-    for _ in range(2):
-        unknowns = Unknowns(observed.merged, parameters, region)
-        with np.errstate(all="ignore"):
-            if (best := _BestFit(observed.merged, observed.forward, unknowns).search()) is not None:
-                # Rounded, since a checkpoint hashes it.
-                observed = replace(
-                    observed, merging=replace(merging, best=unknowns(best[None])[0, 0].round(4))
-                )
-    return observed
+    return best, replace(forms[best], evidence={**forms[best].evidence, **evidence})
 
 
 def tested_terms(observed: ObservationModel, priors: Priors, *, may_add_process: bool) -> list[str]:
@@ -107,22 +99,20 @@ def tested_terms(observed: ObservationModel, priors: Priors, *, may_add_process:
     return ["process"] * may_add_process + ["growth"] * (is_learnt and not observed.aligned.space.log.all())
 
 
-def refuse_unspread(
-    observed: ObservationModel, forward: ForwardModel, parameters: Record, region: Region
-) -> None:
+def refuse_unspread(observed: ObservationModel, fit: BestFit, parameters: Record, region: Region) -> None:
     """Refuse a best fit among the failed runs, if they fail along a variable of the user's, which cannot be spread."""
     if (zone := region.zone) is None:
         return
-    spread, inputs = parameters.get("region", {}).get("emulated", ()), forward.inputs
+    spread, inputs = parameters.get("region", {}).get("emulated", ()), observed.forward.inputs
     sampled = [name for name, source in parameters["parameters"].items() if isinstance(source, str)]
     if not (own := [name for name in sampled if inputs.find(name) in zone.columns and name not in spread]):
         return
     unknowns = Unknowns(observed, parameters, region)
-    allowed = points_within(unknowns.violation, _SCOUTS, unknowns.size, np.random.default_rng(0))
+    allowed = points_within(unknowns.violation, _N_POINTS, unknowns.size, np.random.default_rng(0))
     if not zone.holds(unknowns(allowed)).any():
         return
     with np.errstate(all="ignore"):
-        best = _BestFit(observed, forward, unknowns).search()
+        best = fit.search()
     if best is not None and zone.chance(*zone.gaps(unknowns(best[None])), np).any():
         raise ValueError(
             f"Runs fail where {zone.describe(inputs)}, and the observations point there, where no run shows what the "
@@ -132,189 +122,22 @@ def refuse_unspread(
         )
 
 
-def _fixed(observed: ObservationModel, priors: Priors) -> dict[str, np.ndarray]:
-    """Return the precisions that the user fixed. For any other prior of theirs, the default stands in."""
+def fixed_values(observed: ObservationModel, priors: Priors) -> dict[str, np.ndarray]:
+    """Return the hyperparameters that the user fixed. For any other prior of theirs, the default stands in."""
     labels, fixed = observed.aligned.noise_group_labels, {}
     for name, shape in (("noise_precision", (len(labels),)), ("discrepancy_precision", ())):
         if isinstance(given := getattr(priors, name), np.ndarray | pd.Series):
             values = np.asarray(in_order(given, labels, what := f"Priors({name}=...)"))
             check_fits(values.shape, shape, what)
             fixed[name] = np.broadcast_to(values, shape).ravel()
+    if isinstance(given := priors.discrepancy_correlation, np.ndarray):
+        check_fits(
+            given.shape,
+            shape := (len(observed.aligned.control_names),),
+            "Priors(discrepancy_correlation=...)",
+        )
+        fixed["discrepancy_beta"] = np.abs(4 * np.log(np.broadcast_to(given, shape)))
     return fixed
-
-
-def _evened(draws: np.ndarray) -> np.ndarray:
-    """Space a continuous prior's draws evenly between its deciles, so that its quantiles have a steady slope."""
-    if (draws == draws.round()).all():
-        return draws
-    deciles = np.linspace(0, 1, 11)
-    return np.interp(np.linspace(0, 1, len(draws)), deciles, np.quantile(draws, deciles))
-
-
-class Unknowns:
-    """Maps quantiles of the parameters' priors (sets, ``size``) to each experiment's inputs in the unit cube."""
-
-    def __init__(self, observed: ObservationModel, parameters: Record, region: Region) -> None:
-        inputs, aligned, variables = (
-            observed.forward.inputs,
-            observed.aligned,
-            pm.modelcontext(None).root.named_vars,
-        )
-        self._known = np.zeros((observed.n_experiments, len(inputs.names)))
-        self._known[:, [inputs.find(name) for name in aligned.control_names]] = aligned.unit_controls
-        self._sampled: list[tuple[slice, str, slice]] = []
-        self.size, spans = 0, dict[str, slice]()
-        for rows, sources in batches_of(parameters, observed.n_experiments):
-            for name, source in sources.items():
-                if not isinstance(source, str):
-                    self._known[rows, inputs.find(name)] = inputs.values_to_unit(
-                        source.reshape(-1, 1), [name]
-                    )[:, 0]
-                    continue
-                if source not in spans:
-                    spans[source] = slice(self.size, self.size + math.prod(static_shape(variables[source])))
-                    self.size = spans[source].stop
-                self._sampled.append((rows, name, spans[source]))
-        draws = {name: _evened(own) for name, own in parameters["prior_draws"].items() if len(own) > 1}
-        self._prior = InputPrior(
-            inputs, (region.stated & region.found).on([own[1] for own in self._sampled]), draws
-        )
-
-    def violation(self, quantiles: np.ndarray) -> np.ndarray:
-        """Return 0 for each set that lies within the region, where alone the emulator is to be believed."""
-        return self._prior.constraint.violation(self(quantiles), self._prior.inputs).sum(axis=1)
-
-    def __call__(self, quantiles: np.ndarray) -> np.ndarray:
-        unit = np.repeat(self._known[None], len(quantiles), axis=0)
-        for rows, name, at in self._sampled:
-            unit[:, rows, self._prior.inputs.find(name)] = self._prior.marginal(quantiles[:, at], name)
-        return unit
-
-
-class _BestFit:
-    """Weighted least squares for the forward model's mean."""
-
-    def __init__(self, observed: ObservationModel, forward: ForwardModel, unknowns: Unknowns) -> None:
-        self._forward = forward
-        self._observed, self._unknowns, self._data = observed, unknowns, observed.measurements
-        shapes, count = observed.discrepancy, len(observed.aligned.control_names)
-        self._bias = np.append(np.ones(count), _AMPLE_BIAS**2 / (shapes.mean_square if shapes else 1.0))
-        size = self._data.basis.size + observed.n_experiments * observed.forward.numbers_per_point
-        self._batch = max(1, _NUMBERS_PER_BATCH // (size + len(self._data.values)))
-
-    def _predictions(self, quantiles: np.ndarray) -> tuple[list[Prediction], np.ndarray]:
-        """Return each Gaussian at the observations, and the weightiest one for each set."""
-        observed, ones = self._observed, np.ones(len(quantiles))
-        bias = observed.bias_covariance(np.outer(ones, self._bias))
-        gaussians = observed.with_bias(
-            self._forward.moments(self._forward.features(self._unknowns(quantiles))), bias
-        )
-        picks = np.argmax([own.log_weight * ones for own in gaussians], axis=0)
-        return [observed.prediction(own) for own in gaussians], picks
-
-    def _moments(self, quantiles: np.ndarray) -> np.ndarray:
-        """Return the observations' mean and the variance of their latents (2, sets, N)."""
-        parts = []
-        for start in range(0, len(quantiles), self._batch):
-            predictions, picks = self._predictions(quantiles[start : start + self._batch])
-            moments = [[own.mean, own.variance(self._data.experiment)] for own in predictions]
-            parts.append(np.array(moments)[picks, :, np.arange(len(picks))].swapaxes(0, 1))
-        return np.concatenate(parts, axis=1)
-
-    def _jacobian(self, at: np.ndarray) -> np.ndarray:
-        ahead, back = (np.clip(at + side * _STEP * np.eye(len(at)), 0, 1) for side in (1, -1))
-        change = np.subtract(*np.split(self._moments(np.vstack([ahead, back]))[0], 2))
-        return np.nan_to_num(change.T / (ahead - back).diagonal())
-
-    def _whitener(self, variance: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Return what divides columns (N, any) by the errors, to which the emulator adds ``variance``."""
-        data = self._data
-        variance = variance + np.vecdot(data.discarded, data.discarded)
-        if data.errors.ndim == 1:
-            sd = np.sqrt(data.variances + variance)[:, None]
-            return lambda columns: columns / sd
-        root = np.linalg.cholesky(data.errors + np.diag(variance))
-        return lambda columns: solve_triangular(root, columns, lower=True, check_finite=False)
-
-    def _refined(
-        self, start: np.ndarray, whiten: Callable[[np.ndarray], np.ndarray]
-    ) -> optimize.OptimizeResult:
-        def misfits(at: np.ndarray) -> np.ndarray:
-            wall = math.inf if self._unknowns.violation(at[None]).any() else 0.0
-            return whiten((self._moments(at[None])[0] - self._data.values).T)[:, 0] + wall
-
-        return optimize.least_squares(
-            misfits,
-            start,
-            lambda at: whiten(self._jacobian(at)),
-            bounds=(0, 1),
-            loss="soft_l1" if self._observed.observations.nu else "linear",
-            ftol=1e-6,
-            gtol=1e-14,
-            max_nfev=30,
-        )
-
-    def search(self) -> np.ndarray | None:
-        """Return the quantiles that fit best; None if nothing predicts."""
-        observed, size = self._observed, self._unknowns.size
-        seconds = self._forward.seconds(observed.n_experiments) + 1e-8 * self._data.basis.size + 1e-6
-        count = int(np.clip(_SCOUT_BUDGET / seconds, _FEWEST_SCOUTS, _SCOUTS))
-        rng = np.random.default_rng(0)
-        scouts = points_within(self._unknowns.violation, count, size, rng) if size else np.empty((1, 0))
-        means, variances = self._moments(scouts)
-        if not (works := np.isfinite(means + variances).all(axis=1)).any():
-            return None
-        if not size:
-            return scouts[0]
-        whiten = self._whitener(np.median(variances[works], axis=0))
-        misfits = np.abs(whiten((means[works] - self._data.values).T)).sum(axis=0)
-        fits = [self._refined(start, whiten) for start in scouts[works][np.argsort(misfits)[:_STARTS]]]
-        best = min(fits, key=lambda own: own.cost).x
-        return self._refined(best, self._whitener(self._moments(best[None])[1, 0])).x
-
-    def linearised(self) -> Prediction | None:
-        """Return the prediction at the best fit, with the parameters as further latents. None if nothing predicts."""
-        if (best := self.search()) is None:
-            return None
-        predictions, (pick,) = self._predictions(best[None])
-        mean, basis, covariance, _ = own = predictions[pick]
-        spread = own.variance(self._data.experiment, slice(self._observed.forward.n_latents))
-        if not (is_free := np.minimum(best, 1 - best) > _AT_END).any():
-            return own._replace(spread=spread)
-        count = self._observed.n_experiments
-        # A uniform quantile has the variance 1/12. The small diagonal lets a Cholesky factor exist.
-        shared = np.broadcast_to((1 + 1e-13 * np.eye(count)) / 12, (is_free.sum(), 1, count, count))
-        slopes, whiten = self._jacobian(best), self._whitener(own.variance(self._data.experiment)[0])
-        misfit = whiten((self._data.values - mean).T)[:, 0]
-        shift, along = _held_by_walls(self._unknowns.violation, best, is_free, whiten(slopes), misfit)
-        basis = np.dstack([basis, (slopes @ along)[None]])
-        return Prediction(mean + slopes @ shift, basis, np.concatenate([covariance, shared]), spread)
-
-
-def _held_by_walls(
-    violation: Violation, start: np.ndarray, is_free: np.ndarray, slopes: np.ndarray, misfit: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return how far a linear fit moves before the region's walls stop it, and the directions (size, free) left.
-
-    Else the linearised parameters would explain a misfit by going where the real ones cannot.
-    """
-    eye, at = np.eye(len(start)), start
-    along, shares = eye[:, is_free], np.linspace(0, 1, _POINTS_ON_A_STEP)[:, None]
-    for _ in range(is_free.sum()):
-        own = slopes @ along
-        pull = own.T @ (misfit - slopes @ (at - start))
-        step = along @ np.linalg.solve(own.T @ own + 12 * np.eye(len(pull)), pull)
-        path = (at + shares * step).clip(0, 1)
-        if not (is_out := violation(path) > 0).any():
-            break
-        at, beyond = path[max(is_out.argmax() - 1, 0)], path[is_out.argmax()]
-        ahead, back = (violation((beyond + side * _STEP * eye).clip(0, 1)) for side in (1, -1))
-        # A rule that is no inequality has no slope, and then the wall is taken to face the data's pull.
-        normal = next((own for own in (along.T @ (ahead - back), pull) if own.any()), None)
-        if normal is None:
-            break
-        along = along - np.outer(along @ normal, normal) / (normal @ normal)
-    return at - start, along
 
 
 def _affordable(observed: ObservationModel) -> csr_array:

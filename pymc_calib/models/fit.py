@@ -149,11 +149,6 @@ class Fit:
             )
         return self.observed
 
-    @cached_property
-    def merged(self) -> "Fit":
-        """The same draws, for the model of the anchors if the experiments are merged."""
-        return replace(self, observed=self.calibration.merged) if self.calibration.merging else self
-
     @property
     def sampled_names(self) -> list[str]:
         """The parameters that were not fixed."""

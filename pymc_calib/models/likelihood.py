@@ -47,13 +47,22 @@ class Likelihood:
     """
 
     is_all_but_exact = False
+    keeps_moments = (
+        True  # Whether the observations' term follows from the moments at its points, which may be reused.
+    )
 
-    def __init__(self, forward: ForwardModel, observed: ObservationModel | None, treatment: str) -> None:
+    def __init__(
+        self,
+        forward: ForwardModel,
+        observed: ObservationModel | None,
+        treatment: str,
+        n_points: int | None = None,
+    ) -> None:
         self.forward, self.observed = forward, observed
         self._is_fixed, self._counts_runs = treatment == "fixed", treatment == "sampled"
         shapes = [
             (0 if self._is_fixed else len(forward.hyper), forward.hyper.shape[1]),
-            (observed.n_experiments if observed else 0, len(forward.features.input)),
+            (n_points or observed.n_experiments if observed else 0, len(forward.features.input)),
             (len(observed.aligned.control_names) + 1 if observed else 0,),
             (observed.n_groups if observed else 0,),
             (observed.terms.size if observed else 0,),
@@ -64,6 +73,12 @@ class Likelihood:
             (slice(end - size, end), shape) for end, size, shape in zip(ends, sizes, shapes, strict=True)
         ]
         self.size, self._least = sum(sizes), np.repeat([0.0, -math.inf, 0.0, math.ulp(0.0), 0.0], sizes)
+
+    @property
+    def seconds(self) -> float:
+        """Estimate the time of the observations' term for one set, from sizes alone."""
+        observed = self.observed
+        return self.forward.seconds(observed.n_experiments) + observed.seconds if observed else 0.0
 
     def unpack(self, packed: np.ndarray) -> Inputs:
         """Split the last axis, which holds each of the inputs raveled."""
@@ -104,8 +119,12 @@ class Likelihood:
         )
         forward = forward or self.forward_at(inputs.hyper)
         value = self.runs_logp(forward)
-        if value > -math.inf and self.observed and not (forward.has_adjoint and self.observed.is_plain):
-            value += self._differenced(forward, packed, gradient)
+        has_adjoint = forward.has_adjoint and self.keeps_moments
+        if value > -math.inf and self.observed and not (has_adjoint and self.observed.is_plain):
+            is_pulled = has_adjoint and self.observed.is_normal and len(inputs.points) > 1
+            value += self._differenced(forward, packed, gradient, in_points=not is_pulled)
+            if is_pulled and value > -math.inf:
+                grad.points[:] = _points_gradient(self.observed, forward, inputs)
             if with_hyper and value > -math.inf:
                 grad.hyper[:] = (
                     _hyper_gradient(self.observed, forward, inputs)
@@ -140,10 +159,12 @@ class Likelihood:
                 )
         return values
 
-    def _differenced(self, forward: ForwardModel, packed: np.ndarray, gradient: np.ndarray) -> float:
+    def _differenced(
+        self, forward: ForwardModel, packed: np.ndarray, gradient: np.ndarray, *, in_points: bool
+    ) -> float:
         """Return :meth:`observed_logp`, and write its central differences, from one batch, into ``gradient``."""
         steps = DIFFERENCE * packed
-        self.unpack(steps).hyper[:], self.unpack(steps).points[:] = 0.0, DIFFERENCE
+        self.unpack(steps).hyper[:], self.unpack(steps).points[:] = 0.0, DIFFERENCE * in_points
         moved = np.flatnonzero(steps * forward.has_gradients)
         shifts = steps * (moved[:, None] == np.arange(self.size))
         values = self.observed_logp(forward, np.vstack([packed + shifts, packed - shifts, packed]))
@@ -175,6 +196,15 @@ def _of_sets(whole: Gaussian, at: slice) -> Gaussian:
     mean, covariance, *others = whole
     rest: list[Any] = [own[at] if isinstance(own, np.ndarray) and own.ndim else own for own in others]
     return Gaussian(np.ascontiguousarray(mean[:, at]), np.ascontiguousarray(covariance[:, at]), *rest)
+
+
+def _points_gradient(observed: ObservationModel, forward: ForwardModel, inputs: Inputs) -> np.ndarray:
+    """Return the gradient in the points under a process. Differences would take two densities for each number."""
+    bias, count = observed.bias_covariance(inputs.discrepancy[None]), forward.n_latents
+    (own,) = observed.with_bias(forward.moments(inputs.points[None]), bias)
+    comparison = observed.comparison(own, inputs.noise_precision[None], inputs.error_shape[None])
+    gradient = Gaussian(comparison.mean_gradient()[:count], comparison.covariance_gradient()[:count], 1.0)
+    return forward.adjoint(inputs.points, [gradient], hyper=False)[0]
 
 
 def _hyper_gradient(observed: ObservationModel, forward: ForwardModel, inputs: Inputs) -> np.ndarray:

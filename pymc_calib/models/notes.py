@@ -46,8 +46,8 @@ def attach_notes(
     table = None
     if observed:
         choices |= _errors(observed) | _priors(record.get("region", {}), origins["note"])
-        if observed.merging:
-            choices["experiments"] = f"{observed.n_experiments} merged into {len(observed.merging.anchors)}"
+        if rank := observed.condensed_rank:
+            choices["experiments"] = f"{observed.n_experiments} condensed, through {rank} inducing entries"
         theirs = observed.observations._units.within(forward.inputs.names, forward.outputs.index)
         units = units.joined(theirs, "the observations")
         table = observed_table(forward.inputs, observed.aligned, units).to_dict(data="array")

@@ -19,7 +19,6 @@ from typing import Self, overload
 import numpy as np
 
 from pymc_calib.data.alignment import AlignedObservations, align
-from pymc_calib.data.messages import warn
 from pymc_calib.data.observations import Observations
 from pymc_calib.forward.model import ForwardModel, Gaussian, features_of
 from pymc_calib.forward.readout import Readout
@@ -30,20 +29,14 @@ from pymc_calib.gp.process import Places
 from pymc_calib.gp.projection import Measurements, Projection
 from pymc_calib.models.discrepancy import DiscrepancyBasis
 from pymc_calib.models.error_form import ErrorForm, ErrorTerms, grouped_by_series
-from pymc_calib.models.merging import Merging
-from pymc_calib.storage.limits import check_fits_in_memory
 from pymc_calib.storage.records import Record
-
-# A factorisation of so many rows takes a good part of a second, and a chain needs tens of thousands.
-_MOST_ROWS_AT_SPEED = 3000
 
 
 @dataclass(frozen=True, eq=False)
 class ObservationModel:
     """``aligned`` holds the observations on the simulator's grid and in its scaling.
 
-    With a ``merging``, densities and latents are those of :attr:`merged`. That one's ``entry_controls`` are each
-    observation's own, at which a process is tested.
+    Many experiments are *condensed* with ``condensed_rank`` inducing entries. Otherwise that is 0.
     """
 
     forward: ForwardModel
@@ -52,8 +45,7 @@ class ObservationModel:
     discrepancy: DiscrepancyBasis | None
     with_discarded: bool
     form: ErrorForm = field(default_factory=ErrorForm)
-    merging: Merging | None = None
-    entry_controls: np.ndarray | None = None
+    condensed_rank: int = 0
 
     def __post_init__(self) -> None:
         aligned = self.aligned.centred_on(self.readout.space)
@@ -63,34 +55,29 @@ class ObservationModel:
         """Return the same model with or without a process and growth."""
         new = copy(self)
         vars(new).update(form=form)
-        for stale in ("terms", "errors", "_anchored"):
+        for stale in ("terms", "errors"):
             vars(new).pop(stale, None)
         return new
-
-    @property
-    def merged(self) -> Self:
-        """The model of the anchors, if the experiments are merged; otherwise itself."""
-        return self if self.merging is None else self._anchored
-
-    @cached_property
-    def _anchored(self) -> Self:
-        assert self.merging
-        aligned = self.merging.applied(self.forward, self.aligned, self.readout)
-        return replace(self, aligned=aligned, merging=None, entry_controls=self._own_controls)
-
-    @property
-    def _own_controls(self) -> np.ndarray:
-        own = self.entry_controls
-        return self.aligned.unit_controls[self.aligned.experiment] if own is None else own
 
     @property
     def is_plain(self) -> bool:
         return not (self.form.process or self.form.growth or self.observations.nu)
 
     @property
+    def is_normal(self) -> bool:
+        """Whether the observations are normal, with a covariance that does not depend on their mean."""
+        return not (self.form.growth or self.observations.nu)
+
+    @property
     def n_latents(self) -> int:
         """The forward model's and the discrepancy's shapes'."""
         return self.measurements.basis.shape[1]
+
+    @property
+    def n_rows(self) -> int:
+        """What is left of the observations once each experiment is projected on its latents."""
+        n_shapes = 0 if self.discrepancy is None else self.discrepancy.n_shapes
+        return int(np.minimum(np.bincount(self.aligned.experiment), self.forward.n_latents + n_shapes).sum())
 
     @property
     def n_groups(self) -> int:
@@ -160,7 +147,7 @@ class ObservationModel:
     def errors(self) -> CorrelatedErrors:
         aligned, places = self.aligned, None
         if self.form.process:
-            places = Places(self.terms.places(aligned.space, self._own_controls))
+            places = Places(self.terms.places(aligned.space, aligned.unit_controls[aligned.experiment]))
         return CorrelatedErrors(self.measurements, places, self.observations.nu)
 
     @cached_property
@@ -282,36 +269,21 @@ class ObservationModel:
         )
 
     def check(self) -> None:
-        """Refuse what the likelihood cannot express, or the machine cannot hold."""
+        """Refuse what the likelihood cannot express."""
         aligned = self.aligned
         if aligned.cov is not None and aligned.cov[aligned.noise_group[:, None] != aligned.noise_group].any():
             raise ValueError(
                 "cov correlates entries of different noise groups, so their errors cannot be rescaled separately. "
                 "Put correlated entries in one noise_group."
             )
-        n_shapes = 0 if self.discrepancy is None else self.discrepancy.n_shapes
-        n_latents = self.forward.n_latents + n_shapes
-        n_rows = int(np.minimum(np.bincount(aligned.experiment), n_latents).sum())
-        what = f"A calibration of {self.n_experiments:,} experiments with {n_latents:,} basis vectors"
-        remedy = (
-            "Lower n_components, give the discrepancy fewer shapes, or average experiments with like controls. The "
-            "default emulator merges them itself, unless they have a discrepancy or parameters of their own."
-        )
-        size = 6.0 * n_rows**2 + n_latents * (3.0 * self.n_experiments**2 + 4.0 * len(aligned.values))
-        if not self.is_plain:
-            size += 4.0 * self.errors.numbers_per_set
-            n_rows = len(aligned.values) if self.errors.is_dense else n_rows
-        check_fits_in_memory(size, what, remedy)
-        if n_rows > _MOST_ROWS_AT_SPEED:
-            warn(
-                f"{what} factors a matrix of {n_rows:,} rows at every move, which takes hours in all. {remedy}"
-            )
 
     @property
     def format_version(self) -> int:
         """The oldest version of a result's format that can hold its record."""
         is_placed = self.discrepancy is not None and len(self.discrepancy.to_record()) > 2
-        return 2 if is_placed or self.observations.nu or self.form != ErrorForm() or self.merging else 1
+        return (
+            2 if is_placed or self.observations.nu or self.form != ErrorForm() or self.condensed_rank else 1
+        )
 
     def to_record(self) -> Record:
         return {
@@ -319,7 +291,7 @@ class ObservationModel:
             "discrepancy": self.discrepancy and self.discrepancy.to_record(),
             "with_discarded": self.with_discarded,
             **({} if self.form == ErrorForm() else {"errors": self.form.to_record()}),
-            **({"merging": self.merging.to_record()} if self.merging else {}),
+            **({"condensed_rank": self.condensed_rank} if self.condensed_rank else {}),
         }
 
     @classmethod
@@ -328,5 +300,5 @@ class ObservationModel:
         discrepancy = bias and DiscrepancyBasis.from_record(bias, forward.outputs.index)
         aligned = align(observations, forward.inputs, forward.outputs)
         form = ErrorForm.from_record(record["errors"]) if "errors" in record else ErrorForm()
-        merging = Merging.from_record(record["merging"]) if "merging" in record else None
-        return cls(forward, observations, aligned, discrepancy, record["with_discarded"], form, merging)
+        rank = record.get("condensed_rank", 0)
+        return cls(forward, observations, aligned, discrepancy, record["with_discarded"], form, rank)

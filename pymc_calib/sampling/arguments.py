@@ -1,5 +1,6 @@
 """Checking the arguments of ``sample``."""
 
+import math
 import multiprocessing
 import os
 import sys
@@ -12,6 +13,9 @@ from pymc.step_methods.arraystep import PopulationArrayStepShared
 from pymc.step_methods.compound import BlockedStep
 
 from pymc_calib.simulators.simulator import simulators_behind
+from pymc_calib.storage.limits import check_fits_in_memory
+
+_DRAWS_THAT_MUST_FIT = 10_000
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | None
 
@@ -23,6 +27,21 @@ def checked_model(model: pm.Model | None) -> pm.Model:
             "Give the others by name, as in sample(model, draws=1000)."
         )
     return pm.modelcontext(model)
+
+
+def check_draws_fit(model: pm.Model, draws: int, chains: int) -> None:
+    """Very many ``draws`` are a way to run until Ctrl-C, so only the first of them need fit."""
+    shapes = (variable.type.shape for variable in model.free_RVs + model.deterministics)
+    size, count = (
+        sum(math.prod(own or 1 for own in shape) for shape in shapes),
+        min(draws, _DRAWS_THAT_MUST_FIT),
+    )
+    check_fits_in_memory(
+        3.0 * chains * count * size,
+        f"Keeping {chains * count:,} draws of {size:,} numbers",
+        "Ask for fewer draws or chains. With no emulator, the simulator's value at each observation is kept, so "
+        "averaging neighbouring observations helps too.",
+    )
 
 
 def check_arguments(

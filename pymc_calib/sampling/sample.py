@@ -22,6 +22,7 @@ from pymc_calib.models.earlier_draws import doubted_priors
 from pymc_calib.sampling.arguments import (
     RandomSeed,
     check_arguments,
+    check_draws_fit,
     check_steps,
     checked_model,
     default_cores,
@@ -149,6 +150,7 @@ def sample(
         draws=draws, tune=tune, chains=chains, cores=cores, max_calls=max_calls, executor=executor
     )
     progressbar = checked_flag("progressbar", progressbar)
+    check_draws_fit(model, draws, chains)
     starts = initvals_by_chain(model, initvals, chains)
     description = describe_model(model)
     claim = nullcontext() if checkpoint is None else claim_folder(checkpoint, FORMAT)

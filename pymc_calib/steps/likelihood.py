@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class Part:
         observed, inputs, old = self.likelihood.observed, self.inputs, self._observed
         if observed is None:
             return 0.0
+        if not self.likelihood.keeps_moments:
+            return self._whole_logp
         if old is None or old.inputs is not inputs:
             if old is None or inputs.points.tobytes() != old.inputs.points.tobytes():
                 gaussians = self.forward.moments(inputs.points[None])
@@ -64,6 +66,10 @@ class Part:
             logp = float(observed.logp(gaussians, bias, *errors)[0])
             old = self._observed = _Observed(inputs, self.forward, gaussians, bias, logp)
         return old.logp
+
+    @cached_property
+    def _whole_logp(self) -> float:
+        return self.likelihood.observed_logp(self.forward, self.packed[None]).item()
 
     def logp_many(self, packed: np.ndarray) -> np.ndarray:
         """Return the log density for each row of inputs, in batches where they leave the blocks as they are."""
@@ -89,7 +95,7 @@ class Part:
     def logp_and_grad(self, packed: np.ndarray) -> tuple[float, np.ndarray]:
         """Return about the log density and its gradient, at inputs that leave the blocks as they are."""
         likelihood, points = self.likelihood, self.likelihood.unpack(packed).points
-        is_one_point = len(points) == 1 and likelihood.is_valid(packed)
+        is_one_point = len(points) == 1 and likelihood.keeps_moments and likelihood.is_valid(packed)
         if not is_one_point or (moments := self.forward.roughly_at(points[0])) is None:
             return likelihood.value_and_gradient(packed, self.forward)
         logp, gradient = _through_latents(likelihood, packed, moments)
@@ -158,10 +164,4 @@ def sketch_of(likelihood: Likelihood) -> Likelihood:
 
 def seconds_per_point(likelihoods: Sequence[Likelihood]) -> float:
     """Estimate the cost of one point in a batch from the sizes alone: a clock would make the draws unrepeatable."""
-    seconds = 1e-5
-    for likelihood in likelihoods:
-        if likelihood.observed is None:
-            continue
-        seconds += likelihood.forward.seconds(likelihood.observed.n_experiments)
-        seconds += likelihood.observed.seconds
-    return seconds
+    return 1e-5 + sum(likelihood.seconds for likelihood in likelihoods)

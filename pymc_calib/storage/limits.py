@@ -1,4 +1,4 @@
-"""Refusing, before it is allocated, what would not fit in memory."""
+"""Refusing, before it is allocated, what would not fit in memory; and what would take days."""
 
 import sys
 from collections.abc import Iterator
@@ -18,6 +18,10 @@ _CGROUP_FILES = {
 
 class MemoryLimitError(MemoryError, ValueError):
     """A problem is too large for the memory that this process may use."""
+
+
+class TimeLimitError(ValueError):
+    """A problem is so large that, by an estimate from its sizes, nobody would wait for it."""
 
 
 def check_fits_in_memory(n_numbers: float, what: str, remedy: str) -> None:

@@ -1,5 +1,7 @@
 """Large problems, and how time and memory grow."""
 
+from itertools import product
+
 import numpy as np
 from scipy.stats import qmc
 
@@ -7,7 +9,7 @@ import pymc_calib as pmc
 from tests.benchmarks.measuring import calibrate, header, in_new_process, row, smallest_ess, timed
 
 TRUTH = 0.4
-USUAL = {"runs": 100, "outputs": 100, "observations": 20, "inputs": 4, "draws": 1000, "experiments": 1}
+USUAL = {"runs": 100, "outputs": 100, "observations": 100, "inputs": 4, "experiments": 1}
 
 
 def simulate(points, grid, roughness=1.0):
@@ -18,7 +20,7 @@ def simulate(points, grid, roughness=1.0):
     return waves * 0.7 ** np.arange(5) @ np.cos(np.pi * np.arange(5)[:, None] * grid)
 
 
-def problem(runs, outputs, observations, inputs, experiments, roughness=1.0):
+def problem(runs, outputs, observations, inputs, experiments, roughness=1.0, bias=0.0):
     rng, names, grid = np.random.default_rng(1), [f"t{k}" for k in range(inputs)], np.linspace(0, 1, outputs)
     design = qmc.LatinHypercube(inputs, rng=rng).random(runs)
     ensemble = pmc.Ensemble(
@@ -29,34 +31,21 @@ def problem(runs, outputs, observations, inputs, experiments, roughness=1.0):
     if experiments > 1:
         points[:, 0] = rng.random(experiments)
         controls = {"t0": points[:, 0].repeat(len(at))}
-    values = rng.normal(simulate(points, at, roughness).ravel(), 0.1)
+    truth = simulate(points, at, roughness) + bias * np.sin(5 * points[:, :1] + 4 * at)
+    values = rng.normal(truth.ravel(), 0.1)
     return ensemble, pmc.Observations(values, index=np.tile(at, experiments), sd=0.1, controls=controls)
 
 
-def _calibrate_size(sizes):
-    sampling = {"chains": 1, "draws": sizes.pop("draws")}
-    ensemble, observations = problem(**sizes)
-    calibrate(
-        *problem(**sizes | {"runs": 30, "outputs": 20}),
-        n_components=5,
-        sampling={"chains": 1, "draws": 1, "tune": 0},
-    )
-    idata, seconds = calibrate(ensemble, observations, n_components=5, sampling=sampling)
-    return seconds, smallest_ess(idata.posterior[name] for name in ensemble.bounds if name in idata.posterior)
-
-
 def growth():
-    """One chain, with five components and the default warm-up."""
+    """One chain with all the defaults."""
     header("Problem", "CPU s", "Peak GB", "Least effective size")
-    changes = [{}, *({name: 10 * size} for name, size in USUAL.items() if name != "experiments")]
-    changes += [{"runs": 20_000}, {"outputs": 100_000}, {"observations": 10_000}]
-    for change in changes:
-        (seconds, size), peak = in_new_process(_calibrate_size, USUAL | change)
+    for change in [{}, *({name: 10 * size} for name, size in USUAL.items())]:
+        (seconds, size, _, _), peak = in_new_process(_with_defaults, [*(USUAL | change).values()], 1)
         label = ", ".join(f"{count:,} {name}" for name, count in (change or USUAL).items())
         row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}")
 
 
-def _with_defaults(sizes, chains):
+def _with_defaults(sizes, chains, analyses=()):
     ensemble, observations = problem(*sizes)
 
     def run():
@@ -66,7 +55,7 @@ def _with_defaults(sizes, chains):
     idata, seconds = timed(run)
     parameters = [idata.posterior[name] for name in ensemble.bounds if name in idata.posterior]
     gap = max(abs(float((draws.mean() - TRUTH) / draws.std())) for draws in parameters)
-    return seconds, smallest_ess(parameters), gap, timed(pmc.predict, idata)[1]
+    return seconds, smallest_ess(parameters), gap, [timed(own, idata)[1] for own in analyses]
 
 
 def many_inputs():
@@ -77,27 +66,23 @@ def many_inputs():
 
 
 def many_experiments():
-    """One chain with all the defaults. Each experiment is a curve of ten points."""
+    """One chain with all the defaults. Each experiment is a curve of ten points. A bias is thrice the noise."""
     header(
         "Experiments",
         "CPU s",
         "Peak GB",
         "Least effective size",
         "Farthest mean from the truth",
-        "To predict",
+        "predict",
+        "check",
     )
-    for count in (100, 1000):
-        (seconds, size, gap, predicting), peak = in_new_process(
-            _with_defaults, (100, 100, 10 * count, 4, count), 1
+    for bias, count in product((0.3, 0.0), (100, 1000)):
+        sizes = 100, 100, 10 * count, 4, count, 1.0, bias
+        (seconds, size, gap, analysing), peak = in_new_process(
+            _with_defaults, sizes, 1, (pmc.predict, pmc.check)
         )
-        row(
-            f"{count:,}",
-            f"{seconds:.0f}",
-            f"{peak:.2f}",
-            f"{size:.0f}",
-            f"{gap:.1f} sd",
-            f"{predicting:.0f} s",
-        )
+        figures = f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}", f"{gap:.1f} sd"
+        row(f"{count:,}{', biased' * bool(bias)}", *figures, *(f"{own:.0f} s" for own in analysing))
 
 
 def _large_ensemble(experiments):

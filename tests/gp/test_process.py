@@ -4,7 +4,8 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 from pymc_calib.gp import student
-from pymc_calib.gp.process import LowRank, Places, Process
+from pymc_calib.gp.factors import LowRank
+from pymc_calib.gp.process import Places, Process
 from tests.oracle import process_covariance
 
 PROCESS = Process(np.array([0.3, 1e-4]), np.array([0.5, 2.0]), np.array([[8.0, 2.0], [30.0, 1.0]]))
@@ -23,12 +24,12 @@ def covariances(table, noise):
 
 
 @pytest.mark.parametrize("rank", [0, 3])
-@pytest.mark.parametrize(("layout", "count"), [("line", 1), ("line", 300), ("field", 60), ("neighbours", 21)])
+@pytest.mark.parametrize(("layout", "count"), [("line", 1), ("line", 300), ("field", 60), ("blocks", 35)])
 def test_a_factor_equals_the_dense_covariance(layout, count, rank):
     rng = np.random.default_rng(0)
     table, noise = table_of(layout, count, rng), rng.uniform(0.01, 0.1, (2, count))
-    places, columns = Places(table), rng.normal(size=(2, count, rank))
-    places.is_dense &= layout != "neighbours"  # With so few entries, all are neighbours.
+    places, columns = Places(table, rank=5), rng.normal(size=(2, count, rank))
+    places.is_dense &= layout != "blocks"  # With so few entries, all are neighbours.
     assert places.is_line == (layout == "line")
     factor, expected = places.factor(PROCESS, noise), covariances(table, noise)
     root = factor.colour(np.tile(np.eye(count), (2, 1, 1)))
@@ -40,10 +41,14 @@ def test_a_factor_equals_the_dense_covariance(layout, count, rank):
     ]
     assert_allclose(found.log_density(residual), logp, rtol=1e-7)
     assert_allclose(found.solve(residual[..., None]), precision @ residual[..., None], atol=1e-5)
+    whitener = found.whiten(eye := np.tile(np.eye(count), (2, 1, 1)))
+    assert_allclose(whitener.mT @ whitener, precision, atol=1e-5)
+    assert_allclose(found.back(eye), whitener.mT, atol=1e-8)
+    assert_allclose(found.colour(whitener), eye, atol=1e-8)
     assert_allclose(found.diagonal(), precision.diagonal(axis1=1, axis2=2), rtol=1e-6)
 
 
-def test_neighbours_come_close_to_the_dense_density():
+def test_blocks_come_close_to_the_dense_density():
     rng = np.random.default_rng(1)
     table, noise = table_of("field", 600, rng), np.full((2, 600), 0.01)
     expected, places = covariances(table, noise), Places(table)
@@ -51,20 +56,24 @@ def test_neighbours_come_close_to_the_dense_density():
     root = places.factor(PROCESS, noise).whiten(np.linalg.cholesky(expected))
     divergence = ((root**2).sum(axis=(1, 2)) - 600) / 2 - np.linalg.slogdet(root)[1]
     # In nats for each entry. The second process is the hard kind: smooth, and far longer along one axis.
-    assert (divergence / 600 < [0.005, 0.05]).all()
+    assert (divergence / 600 < [0.002, 0.01]).all()
 
 
-@pytest.mark.parametrize(("layout", "count"), [("line", 40), ("field", 40), ("neighbours", 21)])
+@pytest.mark.parametrize(("layout", "count"), [("line", 40), ("field", 40), ("blocks", 35)])
 def test_draws_follow_the_conditional_normal(layout, count):
     rng, first, n_draws = np.random.default_rng(2), 15, 4000
     table, noise = (
         table_of(layout, count, rng),
         np.pad(np.full((2, first), 0.05), ((0, 0), (0, count - first))),
     )
-    places, joint, residual = Places(table, first), covariances(table, noise)[0], rng.normal(size=first)
-    places.is_dense &= layout != "neighbours"
-    process = Process(*(own[:1].repeat(n_draws, axis=0) for own in PROCESS))
-    draws = places.draw(process, np.tile(residual, (n_draws, 1)), np.full((n_draws, first), 0.05), rng)
+    places, joint, residual = (
+        Places(table, first, rank=5),
+        covariances(table, noise)[0],
+        rng.normal(size=first),
+    )
+    places.is_dense &= layout != "blocks"
+    conditional = places.conditional(PROCESS.of_set(0), noise[:1, :first])
+    draws = conditional(np.tile(residual, (n_draws, 1)), rng)
     gain = np.linalg.solve(joint[:first, :first], joint[:first, first:]).T
     covariance = joint[first:, first:] - gain @ joint[:first, first:]
     sd = np.sqrt(covariance.diagonal())

@@ -14,6 +14,7 @@ from pymc_calib.data.readers.labels import group_labels, plain_labels
 from pymc_calib.data.readers.misreads import checked_layout
 from pymc_calib.data.readers.numbers import number_in_label, refuse_cells, to_floats
 from pymc_calib.data.readers.tables import as_table, cells_of, is_positional, is_unlabelled, rows_like
+from pymc_calib.storage.limits import check_fits_in_memory
 
 # Correlations that were printed with six digits are symmetric only to about this.
 _ASYMMETRY = 1e-5
@@ -107,7 +108,12 @@ class Entries:
         """Return the kept entries' covariance, which is symmetric and positive definite."""
         from scipy.linalg.lapack import dpotrf
 
-        table, count = as_table(cov, "cov"), len(self.labels)
+        check_fits_in_memory(
+            7.0 * (count := len(self.labels)) ** 2,
+            f"A cov of {count:,} observations",
+            "Give sd in its place, which leaves the correlation to the discrepancy; or average nearby observations.",
+        )
+        table = as_table(cov, "cov")
         if table.shape != (count, count):
             raise ValueError(
                 f"cov has shape {np.shape(cov)}, but there are {count} values. Give a square matrix, or "

@@ -40,6 +40,7 @@ from pymc_calib.models.notes import attach_notes
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
+from pymc_calib.models.sizes import check_apart
 from pymc_calib.models.stored_priors import stored_error_priors
 from pymc_calib.simulators.batches import AnySimulator
 from pymc_calib.simulators.linked import Unplaced
@@ -119,6 +120,7 @@ def add_simulator(
     form = starting_form(aligned, priors, n_free, has_process=bool(has_process))
     observed = ObservationModel(forward, observations, aligned, bias, priors.discarded_components, form)
     observed.check()
+    check_apart(observed)
     with np.errstate(all="ignore"):
         search = Search(observed, forward, settings, pilot.outputs / pilot.space.scale)
         observed = _with_chosen_errors(observed, search, priors, stored, region, has_process is None)
@@ -207,7 +209,7 @@ def _with_chosen_errors(
     if is_asked and search.look_further():
         chosen = choose_errors(observed, search.tangent(), priors, stored, region, may_add_process=may_add)
     if not chosen.is_plain and observed.is_plain:
-        chosen.check()
+        check_apart(chosen)
     return chosen
 
 

@@ -11,7 +11,7 @@ from scipy.linalg import solve_triangular
 from pymc_calib.forward.exact import all_offset
 from pymc_calib.gp.conditioned import LOG_ROOT_TWO_PI
 from pymc_calib.gp.correlated import Bend
-from pymc_calib.gp.process import Factor, as_column
+from pymc_calib.gp.factors import Factor, as_column
 from pymc_calib.models.distributions import Tensor
 from pymc_calib.models.hyperparameters import Hyperparameters
 from pymc_calib.models.likelihood import DIFFERENCE, ValueAndJacobianOp

@@ -10,8 +10,8 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_calib.data.input_prior import points_within
 from pymc_calib.forward.exact import typed_values
+from pymc_calib.models.best_fit import Unknowns
 from pymc_calib.models.distributions import Tensor
-from pymc_calib.models.error_choice import Unknowns
 from pymc_calib.models.graphs import INTERPRETED, joint_draws, static_shape
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.region import Region

@@ -1,0 +1,1 @@
+"""Many experiments that share their parameters, at a cost that is linear in their number."""
