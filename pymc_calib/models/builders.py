@@ -17,7 +17,6 @@ from pymc_calib.data.constraints import ConstraintFunction
 from pymc_calib.data.ensemble import Ensemble
 from pymc_calib.data.messages import listed, warn
 from pymc_calib.data.observations import Observations
-from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.forward.draws import Draws
 from pymc_calib.forward.gp_recipe import Neighbours
 from pymc_calib.gp.blas import one_blas_thread
@@ -25,7 +24,7 @@ from pymc_calib.models.assembly import MOST_SAVED_DRAWS, add_earlier_terms, add_
 from pymc_calib.models.direct.builder import Description, add_simulator, emulator_priors
 from pymc_calib.models.discrepancy import Discrepancy, read_discrepancy
 from pymc_calib.models.earlier import Simulation, plan_for
-from pymc_calib.models.earlier_overlap import are_of_one_simulator
+from pymc_calib.models.earlier_overlap import outputs_if_same
 from pymc_calib.models.error_form import starting_form
 from pymc_calib.models.fit import Fit, FittedEmulator, read_fit, stored_names
 from pymc_calib.models.observation_model import ObservationModel
@@ -230,7 +229,7 @@ def calibration_model(
     inputs, outputs = finest.inputs, finest.output_space
     # These come first, so that a mistake in them is reported before the emulator is trained.
     aligned, known = align(observations, inputs, outputs), runs._units if saved is None else saved.units
-    new = Simulation(inputs, known, partial(_outputs_if_same, finest), is_emulated=True)
+    new = Simulation(inputs, known, partial(outputs_if_same, finest), is_emulated=True)
     plan = plan_for(parameters, observations, discrepancy, priors, new, name)
     discrepancy, priors, parameters = plan.discrepancy, plan.priors, plan.batches.first.given
     if plan.observations is not observations:
@@ -272,11 +271,6 @@ def calibration_model(
         )
         add_earlier_terms(model, plan)
     return model if name is None else model.parent
-
-
-def _outputs_if_same(runs: Ensemble, earlier: Fit) -> OutputSpace | None:
-    is_same = earlier.runs is not None and are_of_one_simulator(runs, earlier.runs._levels()[-1])
-    return runs.output_space if is_same else None
 
 
 def _named(**options: Any) -> list[str]:

@@ -18,6 +18,7 @@ from pymc_calib.data.outputs import OutputSpace
 from pymc_calib.data.pairing import in_order
 from pymc_calib.data.pooling import are_told_apart, repeats
 from pymc_calib.forward.draws import spaced
+from pymc_calib.forward.model import ForwardModel
 from pymc_calib.models.discrepancy import Discrepancy
 from pymc_calib.models.fit import Fit
 from pymc_calib.models.observation_model import ObservationModel
@@ -27,6 +28,7 @@ from pymc_calib.models.stored_priors import stored_error_priors
 MEASURED_AGAIN = "If they were really measured again, give them a new name with experiment=."
 _SAME = 1e-6  # Runs may have been saved in single precision.
 _DRAWS = 64
+_ALIKE = 0.2  # Of the runs' typical distance from their centre.
 # Errors of two sets that are so correlated, and count as independent, narrow the posterior by about a tenth.
 _CORRELATION_THAT_MATTERS = 0.25
 
@@ -42,14 +44,44 @@ def aligned_on(
         return None
 
 
-def has_same_inputs(first: InputSpace, second: InputSpace) -> bool:
-    return set(first.names) == set(second.names) and first.categories == second.categories
+def outputs_if_same(runs: Ensemble, earlier: Fit) -> OutputSpace | None:
+    """Return the outputs of some new runs, if an ``earlier`` calibration is best taken onto their emulator.
+
+    Separate runs err independently, and each set is worth keeping. But a bias is the simulator's, whatever the runs.
+    """
+    if earlier.runs is None:
+        return None
+    old, observed = earlier.runs._levels()[-1], earlier.calibration
+    new_names, old_names = (
+        (set(own.inputs.names), own.inputs.categories, own.index.coords().keys()) for own in (runs, old)
+    )
+    if new_names != old_names:
+        return None
+    has_bias = observed.discrepancy is not None or observed.form.process
+    return (
+        runs.output_space
+        if _share_runs(runs, old) or (has_bias and _predicts(earlier.draws.median(), runs))
+        else None
+    )
 
 
-def are_of_one_simulator(new: Ensemble, old: Ensemble) -> bool:
-    """Whether some runs are in both, and those agree in the outputs that both have."""
-    if not has_same_inputs(new.inputs, old.inputs) or new.index.coords().keys() != old.index.coords().keys():
+def _predicts(forward: ForwardModel, runs: Ensemble) -> bool:
+    """Whether an emulator gives about the outputs of those other runs that lie within its bounds."""
+    unit = forward.inputs.values_to_unit(
+        runs._values[:, [runs.inputs.names.index(own) for own in forward.inputs.names]]
+    )
+    rows = np.flatnonzero(~forward.inputs.beyond(unit).any(axis=1))[:_DRAWS]
+    columns = pd.Index(runs.index.labels()).get_indexer(pd.Index(forward.outputs.index.labels()))
+    if len(rows) < 2 or (columns < 0).all():
         return False
+    with np.errstate(all="ignore"):
+        found = forward.outputs.standardise(runs.outputs[rows][:, columns])[:, columns >= 0]
+    expected = (forward.mean(forward.features(unit[rows])) @ forward.span.T)[:, columns >= 0]
+    return bool(np.nanmedian(np.abs(found - expected)) < _ALIKE * np.nanmedian(np.abs(found)))
+
+
+def _share_runs(new: Ensemble, old: Ensemble) -> bool:
+    """Whether some runs are in both, and those agree in the outputs that both have."""
     order = [old.inputs.names.index(name) for name in new.inputs.names]
     tables = [new.unit_design, new.inputs.values_to_unit(old._values[:, order])]
     distances, nearest = KDTree(tables[0]).query(np.nan_to_num(tables[1], nan=-1.0, neginf=-1.0))

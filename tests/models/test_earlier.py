@@ -162,6 +162,21 @@ def test_with_further_runs_the_new_emulator_serves_both(rough):
     assert_same(model, pmc.calibration_model(better, measured(FIRST, NEXT), **PLAIN))
 
 
+def test_separate_runs_of_one_simulator_are_kept_apart_unless_it_is_biased(rough):
+    design = pmc.latin_hypercube(BOUNDS, 25, random_seed=1)
+    runs = pmc.run_ensemble(simulate, design, bounds=BOUNDS, index=X, progressbar=False)
+    fresh, bias = (
+        pmc.Emulator.fit(runs, kernel="squared_exponential", n_components=2),
+        pmc.Discrepancy.constant(),
+    )
+    sound, biased = (
+        stored(pmc.calibration_model(rough, measured(FIRST), discrepancy=own)) for own in (None, bias)
+    )
+    assert len(pmc.calibration_model(fresh, measured(NEXT), parameters=sound, **PLAIN).potentials) == 2
+    joint = pmc.calibration_model(fresh, measured(FIRST, NEXT), discrepancy=bias)
+    assert_same(pmc.calibration_model(fresh, measured(NEXT), parameters=biased), joint)
+
+
 def test_a_fast_simulator_is_known_by_its_outputs():
     def model(*tables, function=simulate, **options):
         return pmc.calibration_model(function, measured(*tables), bounds=BOUNDS, index=X, **PLAIN, **options)
