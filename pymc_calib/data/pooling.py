@@ -180,7 +180,8 @@ def _chance_of_a_tie(new: np.ndarray, old: np.ndarray, noise: float | None) -> t
         if tie * counts.sum() < _RARE:
             special.append(own[counts > 1])
         else:
-            tie = max(tie, counts @ (counts - 1) / max(counts.sum() * (counts.sum() - 1), 1))
+            total = int(counts.sum())
+            tie = max(tie, float(counts @ (counts - 1)) / max(total * (total - 1), 1))
     return tie, np.concatenate(special)
 
 

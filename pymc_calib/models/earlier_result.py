@@ -55,6 +55,12 @@ class EarlierResult:
             raise ValueError(
                 "The result in parameters has no group posterior. Pass the whole DataTree that sampling returned."
             )
+        names = (str(own).rpartition("::")[2] for own in self.result["posterior"].data_vars)
+        if "calib_noise_precision" in names and not stored_names(self.result):
+            raise ValueError(
+                "The result in parameters has lost its constant_data group, which holds its runs and observations. "
+                "Pass the whole DataTree that sampling returned."
+            )
 
     @cached_property
     def _by_name(self) -> dict[str, Fit]:

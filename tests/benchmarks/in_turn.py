@@ -1,7 +1,7 @@
 """Calibrations in turn, against one of all the observations: ``python -m tests.benchmarks.in_turn PROBLEM [SEEDS]``.
 
 PROBLEM is cosmology, two_modes, or the folder of JETSCAPE's example. The earlier result is used whole, and as its bare
-draws, which is all that a plain PyMC model leaves.
+draws, which is all that a plain PyMC model leaves. Those cannot show that both parts share one emulator's error.
 """
 
 import sys
@@ -80,7 +80,7 @@ def main(problem, seeds=3):
         names = [name for name in names if not name.startswith("calib_")]
         exact = az.summary(joint, names, kind="stats", round_to="none")
         print(f"seed {seed}: all at once, {seconds}")
-        bare = xr.DataTree.from_dict({"posterior": first["posterior"].to_dataset().drop_attrs()})
+        bare = xr.DataTree.from_dict({"posterior": first["posterior"].to_dataset()[names].drop_attrs()})
         for label, earlier in (("whole", first), ("bare draws", bare)):
             result, seconds = calibrated(emulator, measured(~is_first), 3 * seed + 2, earlier)
             own = az.summary(result, names, kind="stats", round_to="none")

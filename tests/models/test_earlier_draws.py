@@ -134,6 +134,7 @@ def test_a_posterior_in_the_tail_of_the_draws_is_refused_and_kept(earlier):
         (lambda own: {"a": own, "c": own}, "no single value of 'c'"),
         (lambda own: {"a": own, "b": own.copy()}, "several results"),
         (lambda own: own["posterior"], "whole DataTree"),
+        (lambda own: posterior(b=np.ones(100), calib_noise_precision=np.ones(100)), "lost its constant_data"),
         (lambda own: own.isel(draw=slice(20)), "only 20 draws"),
         (lambda own: posterior(b=np.linspace(100, 200, 100)), "'b' lies almost wholly outside"),
         (lambda own: posterior(b=np.full(100, 0.3)), "never moved"),

@@ -127,7 +127,7 @@ def _check_calibration(idata: xr.DataTree, fit: Fit, observations: Observations 
         of_held_out + of_reach + of_errors + of_evidence + of_parameters + _emulator_findings(fit, share)
     )
     findings += check_grid(fit, variances.sum(axis=0))
-    findings += check_runs(fit) + check_earlier(fit)
+    findings += check_runs(fit) + check_earlier(fit, float(share.sel(source="emulator")))
     findings.sort(key=lambda finding: not finding.is_warning)
     table = fit.units.on(table.assign_coords(coords | sources), fit.calibration.aligned.index, ["observed"])
     parameters, noise = _with_units(fit, parameters, noise)
