@@ -31,6 +31,7 @@ from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.priors import Priors
 from pymc_calib.models.region import Region
 from pymc_calib.models.screens import refuse_if_needed, refuse_lone_run, refuse_survivors, screened
+from pymc_calib.models.sizes import check_observations
 from pymc_calib.models.training import MOST_RUNS_SAMPLED, checked_priors, train
 from pymc_calib.simulators.batches import AnySimulator
 
@@ -203,6 +204,7 @@ def calibration_model(
     priors = checked_priors(priors)
     options = {"kernel": kernel, "mean": mean, "basis": basis, "neighbours": neighbours}
     description = Description(bounds, index, log_inputs, log_outputs, units)
+    check_observations(observations, is_emulated=not callable(ensemble) or hasattr(ensemble, "_fit"))
     if callable(ensemble) and not hasattr(ensemble, "_fit"):
         if named := _named(
             n_components=n_components, hyperparameters=hyperparameters, **options

@@ -5,6 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from pymc_calib.data.alignment import AlignedObservations, align
 from pymc_calib.data.ensemble import Ensemble
@@ -33,6 +34,7 @@ _FAR = 2.0
 _SHIFT_THAT_MATTERS = 0.5
 # Failures that have nothing to do with the inputs are put down to chance, unless they take this share.
 _MOST_BY_CHANCE, _RISK = 1 / 3, 0.01
+_NUMBERS_PER_CHUNK = 4_000_000
 
 
 def screened(
@@ -40,8 +42,8 @@ def screened(
 ) -> Ensemble:
     """Return the runs to fit. Corrupt ones are named, and move to the ``failures``, except in the published model.
 
-    An odd run that may be sound goes too, if there are ``observations`` and they lie far from it. If the emulator
-    ``is_exact``, too many runs are refused first, as screening them takes a while.
+    An odd run that may be sound goes too, if there are ``observations`` and they lie far from it. Too many runs
+    are refused first, as screening them takes a while. Far fewer are too many if the emulator ``is_exact``.
     """
     if not isinstance(runs, Ensemble):
         raise TypeError(f"Expected an Ensemble, not a {type(runs).__name__}. Wrap the runs in Ensemble(...).")
@@ -52,8 +54,7 @@ def screened(
         )
     if is_published:
         observations = None
-    if is_exact:
-        check_memory(runs, 1, None)
+    check_memory(runs, 1, None if is_exact else 1)
     sound, doubtful, features = runs, list[int](), features_of(runs.inputs, runs.inputs.names)
     with one_blas_thread():
         if reasons := absurd_runs(sound):
@@ -97,7 +98,7 @@ def _is_needed(runs: Ensemble, observations: Observations | None, at: int) -> bo
     if aligned.control_names:  # A prediction may go to the run's controls, wherever the observations lie.
         return True
     distances = np.linalg.norm(runs.unit_design - runs.unit_design[at], axis=1)
-    residuals = _residuals(runs, aligned)[np.argsort(distances)[: 1 + _FEWEST_NEAR]]
+    residuals = _residuals(runs, aligned, np.argsort(distances)[: 1 + _FEWEST_NEAR])
     least = 0.0 if aligned.sd is None and aligned.cov is None else _VISIBLE**2
     for experiment, misfits in enumerate(np.sort(_misfits(runs, aligned), axis=0).T):
         own = np.nan_to_num(residuals[:, aligned.experiment == experiment])
@@ -177,21 +178,24 @@ def _at_entries(values: np.ndarray, aligned: AlignedObservations) -> np.ndarray:
     return (aligned.interpolation @ values.T).T / aligned.space.scale
 
 
-def _residuals(runs: Ensemble, aligned: AlignedObservations) -> np.ndarray:
-    """Return each run's outputs less the observations (runs, entries), in their errors."""
-    seen = (
-        _at_entries(runs.output_space.modelled(runs.outputs), aligned)
-        - aligned.space.center / aligned.space.scale
-    )
-    return (seen - aligned.standardised) / _errors(aligned, 1.0)
+def _residuals(runs: Ensemble, aligned: AlignedObservations, rows: np.ndarray) -> np.ndarray:
+    """Return some runs' outputs less the observations (runs, entries), in their errors."""
+    seen = _at_entries(runs.output_space.modelled(runs.outputs[rows]), aligned)
+    return (seen - aligned.space.center / aligned.space.scale - aligned.standardised) / _errors(aligned, 1.0)
 
 
 def _misfits(runs: Ensemble, aligned: AlignedObservations) -> np.ndarray:
     """Return the mean squared distance (runs, experiments) of each run's outputs from each experiment's."""
-    with np.errstate(over="ignore"):
-        squares = _residuals(runs, aligned) ** 2
-    table = pd.DataFrame(squares.T).groupby(aligned.experiment).mean()
-    return table.fillna(np.inf).to_numpy().T
+    count, parts = len(aligned.values), []
+    sums = csr_array((np.ones(count), (np.arange(count), aligned.experiment)))
+    for rows in np.array_split(
+        np.arange(runs.n_runs), min(1 + runs.n_runs * count // _NUMBERS_PER_CHUNK, runs.n_runs)
+    ):
+        with np.errstate(all="ignore"):
+            is_known = ~np.isnan(squares := _residuals(runs, aligned, rows) ** 2)
+            means = (np.where(is_known, squares, 0.0) @ sums) / (is_known @ sums)
+        parts.append(np.where(np.isnan(means), np.inf, means))
+    return np.vstack(parts)
 
 
 def _errors(aligned: AlignedObservations, otherwise: float) -> np.ndarray | float:

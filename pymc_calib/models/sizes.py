@@ -1,6 +1,7 @@
 """Refusing a calibration that would not fit in memory, or would take days."""
 
 from pymc_calib.data.messages import warn
+from pymc_calib.data.observations import Observations
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.storage.limits import TimeLimitError, check_fits_in_memory
 
@@ -10,6 +11,26 @@ _SLOW, _SLOWEST = 0.3, 10.0
 # A trajectory through parameters that differ by experiment takes about this many times the work of other moves.
 _LEAPS = 10
 _NUMBERS_IF_CONDENSED = 3000  # For each observation, with the most inducing entries that many of them get.
+_NUMBERS_PER_OBSERVATION, _NUMBERS_PER_PAIR, _MOST_APART = 400, 10, 10_000
+_FEWER = "Average neighbouring observations or experiments with like controls, or calibrate them in batches."
+
+
+def check_observations(observations: object, *, is_emulated: bool) -> None:
+    """Refuse, before any run is fitted or call made, what no form of the model could hold."""
+    if not isinstance(observations, Observations):
+        return
+    count, n_experiments = len(observations), len(observations.experiment_labels)
+    if is_emulated:  # Beyond so many experiments, they can only be condensed.
+        size = count * (_NUMBERS_IF_CONDENSED if n_experiments > _MOST_APART else _NUMBERS_PER_OBSERVATION)
+    else:  # Choosing the errors links every pair of experiments.
+        size = count * _NUMBERS_PER_OBSERVATION + _NUMBERS_PER_PAIR * n_experiments**2
+    check_fits_in_memory(size, _described(count, n_experiments), _FEWER)
+
+
+def _described(count: int, n_experiments: int) -> str:
+    return f"A calibration of {count:,} observations" + f" in {n_experiments:,} experiments" * (
+        n_experiments > 1
+    )
 
 
 def check_apart(observed: ObservationModel, *, are_shared: bool = True) -> None:
@@ -20,8 +41,7 @@ def check_apart(observed: ObservationModel, *, are_shared: bool = True) -> None:
         observed.n_experiments,
         observed.n_rows,
     )
-    what = f"A calibration of {len(aligned.values):,} observations"
-    what += f" in {count:,} experiments" * (count > 1)
+    what = _described(len(aligned.values), count)
     size = 6.0 * n_rows**2 + observed.n_latents * (3.0 * count**2 + 4.0 * len(aligned.values))
     seconds = 1e-11 * n_rows**3
     if not observed.is_plain:
@@ -65,8 +85,5 @@ def _remedy(observed: ObservationModel, *, are_shared: bool) -> str:
 
 def check_condensed(observed: ObservationModel) -> None:
     count = len(observed.aligned.values)
-    check_fits_in_memory(
-        float(count) * (_NUMBERS_IF_CONDENSED + 4 * observed.forward.span.shape[1]),
-        f"A calibration of {count:,} observations in {observed.n_experiments:,} experiments",
-        "Average neighbouring observations or experiments with like controls, or calibrate them in batches.",
-    )
+    size = count * (_NUMBERS_IF_CONDENSED + 4 * observed.forward.span.shape[1])
+    check_fits_in_memory(size, _described(count, observed.n_experiments), _FEWER)

@@ -39,6 +39,11 @@ def test_too_many_experiments_even_to_condense():
         pmc.calibration_model(emulator(1, 20), many())
 
 
+def test_too_many_observations_are_refused_before_a_simulator_is_called():
+    with with_free(1), pytest.raises(MemoryError, match=r"4,000 experiments.*1\.3 GB.*Average"):
+        pmc.calibration_model(lambda theta: pytest.fail("It was called."), many(), bounds={"load0": (0, 1)})
+
+
 def test_a_covariance_is_refused_before_it_is_copied():
     with with_free(10), pytest.raises(MemoryError, match=r"cov of 50,000 observations.*Give sd"):
         pmc.Observations(np.zeros(50_000), cov=np.broadcast_to(1.0, (50_000, 50_000)))

@@ -63,7 +63,8 @@ def _input_names(header: pd.Index, bounds: Bounds | None) -> list[str]:
 
 def unstated(inputs: InputSpace, bounds: Bounds | None) -> list[str]:
     """Name the numeric inputs that ``bounds`` leaves out."""
-    return [name for name in inputs.bounds if name not in _stated_bounds(bounds, list(inputs.names))]
+    stated = _stated_bounds(bounds, list(inputs.names))
+    return [name for name in inputs.bounds if name not in stated]
 
 
 def with_gaps(inputs: InputSpace, design: pd.DataFrame, names: list[str]) -> InputSpace:

@@ -31,6 +31,7 @@ _WIDEST = 10  # A spread over so many times the observations' size says only tha
 _MOST_NUMBERS_KEPT = 200_000
 # A record's numbers are rounded to this share of the spread, so that another machine can resume a checkpoint.
 _GRAIN = 2.0**-24
+_EXPERIMENTS_PER_CHUNK = 100  # With all the scouts, their inputs take a few MB.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +53,11 @@ class Pilot:
         log_outputs: LogOutputs,
     ) -> Self:
         observations, inputs = experiments.observations, experiments.forward.inputs
-        values = settings(settings.scouts)
+        scouts = settings.scouts
         # Each trial is another experiment's, so that labels which depend on the controls show as such.
-        rows = values[np.arange(len(values)), np.arange(len(values)) % values.shape[1]]
+        count, positions = experiments.n_experiments, np.arange(len(scouts))
+        chunks = np.array_split(positions, min(1 + count // _EXPERIMENTS_PER_CHUNK, len(positions)))
+        rows = np.vstack([settings(scouts[own])[np.arange(len(own)), own % count] for own in chunks])
         if not (trials := unplaced.first_outputs(rows, _TRIALS)):
             raise _never_works(len(rows))
         shape = unplaced.simulator.shape if unplaced.is_declared else None
@@ -65,11 +68,11 @@ class Pilot:
         for row, output in trials.items():
             _refuse_if_it_differs(output, linked(rows[[row]])[0], linked, space.index)
         forward, outputs, n_working = ExactSimulator(linked, inputs, space), list[np.ndarray](), 0
-        while n_working < min(_FEWEST_WORKING, len(values)) and len(outputs) * ROUND < len(values):
-            outputs.append(forward.offsets(values[len(outputs) * ROUND :][:ROUND]))
+        while n_working < min(_FEWEST_WORKING, len(scouts)) and len(outputs) * ROUND < len(scouts):
+            outputs.append(forward.offsets(settings(scouts[len(outputs) * ROUND :][:ROUND])))
             n_working += int(np.isfinite(_at_entries(outputs[-1], aligned)).all(axis=1).sum())
         if not n_working:
-            raise _never_works(len(values))
+            raise _never_works(len(scouts))
         joined = np.concatenate(outputs)
         return cls(
             linked,
