@@ -7,6 +7,7 @@ do not push the nugget towards zero, which with few runs would let a process thr
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple, Self
 
@@ -26,6 +27,9 @@ _LOG_MEANS, _LOG_SDS = np.array([0.0, -6.0]), np.array([3.0, 4.0])
 # A warp's rate has Student's t about no warp or about the logarithm, whichever is nearer: mostly mild, at times strong.
 _WARP_SCALE, _WARP_FREEDOM, _MOST_WARP = 1.5, 3.0, 12.0
 _LOG_BETA_RANGE, _LOG_VARIANCE_RANGE, _LOG_NUGGET_RANGE = (-16.0, 9.0), (-12.0, 16.0), (-28.0, 2.0)
+# No run shows how the simulator bends between a bound and the nearest of them. A warp whose slope changes there by
+# more than so many times itself costs so much log density for each further unit of its rate.
+_BEND, _COST_OF_BENDING = 3.0, 2.0
 # Where a search may start: β summed over the inputs, and the nugget's share of the variance.
 _TOTALS, _SHARES = (0.3, 3.0, 30.0, 300.0), (1e-6, 1e-3, 0.1)
 # Factors on β from one family to another: a smooth kernel fits the same runs with shorter lengths than a rough one.
@@ -128,7 +132,9 @@ class Search:
                 value, grad_hyper = nearest.value_and_gradient(hyper)
             elif free.size:
                 value, grad_hyper, grad_rates = self._with_warps(plain, own, hyper)
-                prior, grad_prior = _log_prior_of_warps(own[free], self.log_rates[free])
+                prior, grad_prior = _log_prior_of_warps(
+                    own[free], self.log_rates[free], self._safe_rates[:, free]
+                )
                 value, gradient[n_logs:] = value + prior, grad_rates[free] + grad_prior
             else:
                 value = (process := ConditionedGP(plain, hyper)).logp
@@ -142,6 +148,13 @@ class Search:
         first = np.append(np.log(start.hyper[:RESIDUAL]), rates[free]).clip(*bounds)
         value, position = maximise(log_posterior, first, bounds, tolerance=_TOLERANCE / size, scale=size)
         return Process(form, *unpack(position), value)
+
+    @cached_property
+    def _safe_rates(self) -> np.ndarray:
+        """The least and the most rate of each input at which its warp bends mildly beyond the outermost runs."""
+        points = self.features.to_unit(self.component.points)
+        low, high = np.log1p(_BEND / np.maximum([points.min(axis=0), 1 - points.max(axis=0)], 1e-9))
+        return np.array([-high, np.maximum(low, self.log_rates)])
 
     def _with_warps(
         self, plain: Component, rates: np.ndarray, hyper: np.ndarray
@@ -169,8 +182,12 @@ def _log_prior(form: Form, logs: np.ndarray) -> tuple[float, np.ndarray]:
     return value, np.concatenate([(_SHAPE - decays) / 2, -scores / _LOG_SDS])
 
 
-def _log_prior_of_warps(rates: np.ndarray, log_rates: np.ndarray) -> tuple[float, np.ndarray]:
+def _log_prior_of_warps(
+    rates: np.ndarray, log_rates: np.ndarray, safe: np.ndarray
+) -> tuple[float, np.ndarray]:
     shifts = np.where(rates > log_rates / 2, rates - log_rates, rates)
     width = _WARP_FREEDOM * _WARP_SCALE**2
     value = -(_WARP_FREEDOM + 1) / 2 * np.log1p(shifts**2 / width).sum()
-    return value, -(_WARP_FREEDOM + 1) * shifts / (width + shifts**2)
+    lengths = np.hypot(excess := rates - rates.clip(*safe), 0.5)
+    value -= _COST_OF_BENDING * (lengths - 0.5).sum()
+    return value, -(_WARP_FREEDOM + 1) * shifts / (width + shifts**2) - _COST_OF_BENDING * excess / lengths

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import optimize
 
 import pymc_calib as pmc
-from pymc_calib.forward.cross_validation import predicted
+from pymc_calib.forward.cross_validation import folds_of, predicted
 from pymc_calib.forward.recipes import restore
 from pymc_calib.gp.conditioned import Component
 from pymc_calib.gp.forms import Form, Search
@@ -257,3 +257,12 @@ def test_each_form_serves_every_analysis_from_a_saved_result(simulator, hyperpar
         assert any(
             ax.has_data() for ax in getattr(pmc.plots, plot)(result, figure=matplotlib.figure.Figure()).flat
         )
+
+
+@pytest.mark.slow
+def test_a_warp_does_not_fling_away_the_gap_beside_a_bound():
+    ensemble = pmc.datasets.ball_drop().ensemble
+    folds, edge = folds_of(ensemble), ensemble.unit_design[:, 0].argmin()
+    emulator = pmc.Emulator.fit(ensemble.take(folds != folds[edge]))
+    mean = emulator.predict(ensemble.take([edge]).design)["mean"]
+    np.testing.assert_allclose(mean[0], ensemble.outputs[edge], rtol=0.03)
