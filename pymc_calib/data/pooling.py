@@ -146,6 +146,9 @@ def repeats(
 
     Counts and rounded values may well be equal by chance, so then it takes many, in order. ``noise`` is a typical sd.
     """
+    if any((own.astype(np.float32) == own).all() for own in (new, old)):
+        # One of them may have been saved in single precision. Through text, a rounded value is round again.
+        new, old = (own.astype(np.float32).astype(str).astype(float) for own in (new, old))
     values = np.append(new, old)
     tie, special = _chance_of_a_tie(new, old, noise)
     tables = [pd.DataFrame({"value": own, "place": at}) for own, at in zip((new, old), places, strict=True)]

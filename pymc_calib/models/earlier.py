@@ -36,7 +36,7 @@ from pymc_calib.models.earlier_overlap import (
     refuse_shared_errors,
     repeated_error,
 )
-from pymc_calib.models.earlier_result import EarlierResult, Found, as_typed, error_priors
+from pymc_calib.models.earlier_result import EarlierResult, Found, as_typed, error_priors, tied_inputs
 from pymc_calib.models.fit import Fit
 from pymc_calib.models.priors import Priors
 
@@ -91,6 +91,11 @@ def plan_for(
         if own.fit and own.is_fixed
     }
     sampled = {key: own for key, own in found.items() if not own.is_fixed}
+    if tied := tied_inputs({key: own.key for key, own in sampled.items() if own.fit and own.fit.origins}):
+        raise ValueError(
+            f"{listed(tied)} were one variable in the earlier model, which a prior cannot pass on. Tie them "
+            "again, and calibrate on all the observations in one Observations, with no earlier result."
+        )
     refuse_outlying_draws(sampled, new.inputs)
     alike = {fit: outputs for fit in earlier.fits if (outputs := new.outputs_for(fit)) is not None}
     rebuilt = earlier.obstacle or _rebuilt(earlier, sampled, given, plan, new, alike)
@@ -240,7 +245,10 @@ def _pooled(fit: Fit, batches: list[Batch], plan: Plan, new: Simulation, outputs
     if placed.control_names != before.control_names:
         return "they differ in their controls"
     if isinstance(
-        errors := common_errors(fit, error_priors(fit), plan.observations, plan.discrepancy, plan.priors), str
+        errors := common_errors(
+            fit, error_priors(fit), plan.observations, outputs, plan.discrepancy, plan.priors
+        ),
+        str,
     ):
         return errors
     is_alike = first.keys == batches[0].keys and all(

@@ -19,7 +19,7 @@ from pymc_calib.data.pairing import in_order
 from pymc_calib.data.pooling import are_told_apart, repeats
 from pymc_calib.forward.draws import spaced
 from pymc_calib.forward.model import ForwardModel
-from pymc_calib.models.discrepancy import Discrepancy
+from pymc_calib.models.discrepancy import Discrepancy, DiscrepancyBasis
 from pymc_calib.models.fit import Fit
 from pymc_calib.models.observation_model import ObservationModel
 from pymc_calib.models.priors import Priors
@@ -97,7 +97,12 @@ def _share_runs(new: Ensemble, old: Ensemble) -> bool:
 
 
 def common_errors(
-    fit: Fit, before: Priors, observations: Observations, discrepancy: Any, priors: Priors
+    fit: Fit,
+    before: Priors,
+    observations: Observations,
+    outputs: OutputSpace,
+    discrepancy: Any,
+    priors: Priors,
 ) -> tuple[Any, Priors] | str:
     """Return one discrepancy and one set of priors for both sets of observations, or else say how they differ."""
     observed, old = fit.calibration, fit.calibration.observations
@@ -120,11 +125,11 @@ def common_errors(
             if by_group.setdefault(label, own) != own:
                 return "they differ in priors="
         priors = replace(priors, noise_precision=by_group if len({*by_group.values()}) > 1 else given[0])
-    return _with_common_discrepancy(observed, discrepancy, priors)
+    return _with_common_discrepancy(observed, outputs, discrepancy, priors)
 
 
 def _with_common_discrepancy(
-    observed: ObservationModel, new: Any, priors: Priors
+    observed: ObservationModel, outputs: OutputSpace, new: Any, priors: Priors
 ) -> tuple[Any, Priors] | str:
     """A bias belongs to the simulator, so one that was named carries over."""
     shapes, form = observed.discrepancy, observed.form
@@ -133,12 +138,18 @@ def _with_common_discrepancy(
         old = Discrepancy.process() if form.process else None
     elif shapes.kind == "from_basis":
         space = observed.forward.outputs
+        if list(space.index.labels()) != list(outputs.index.labels()):
+            return "the earlier discrepancy's shapes are on other outputs"
         old = Discrepancy.from_basis(shapes.argument * space.scale[:, None])
     else:
         old = Discrepancy._of(shapes.kind, shapes.argument)
     if is_auto:
         return new if was_auto or old is None else old, priors
     is_same = repr(old) == repr(new)
+    if is_same and shapes and shapes.kind == "from_basis":
+        matrices = (DiscrepancyBasis.of(own, outputs).argument for own in (old, new))
+        first, second = (own / np.linalg.norm(own) for own in matrices)
+        is_same = np.allclose(first, second)
     return (new, priors) if is_same or (was_auto and old is None) else "they differ in discrepancy="
 
 

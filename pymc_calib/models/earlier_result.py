@@ -110,6 +110,8 @@ class EarlierResult:
         keys = {key for fit in self.fits for _, _, own in _batches(fit) for key in own.values()}
         if lost := keys - (free & self._priors.keys()):
             return f"a result does not store a prior such as that of {listed(sorted(lost))}"
+        if tied := [own for fit in self.fits for _, _, keys in _batches(fit) for own in tied_inputs(keys)]:
+            return f"its inputs {listed(tied)} were one variable"
         if any(fit.origins["errors"] is None for fit in self.fits):
             return "a result does not store such priors as those of its errors"
         return ""
@@ -121,12 +123,17 @@ class EarlierResult:
     def prior(self, found: Found, inputs: InputSpace, name: str) -> Any:
         """Return a variable's prior, for the input ``name`` of some ``inputs``; None if it is the default there."""
         assert found.fit
-        return self._prior(found.key, found.fit.forward.inputs, found.name, inputs.log[inputs.find(name)])
+        before = found.fit.forward.inputs
+        (low, high), (old_low, old_high) = (
+            own.bounds.get(key, (0.0, 0.0)) for own, key in ((inputs, name), (before, found.name))
+        )
+        is_log, is_wider = inputs.log[inputs.find(name)], low < old_low or high > old_high
+        return self._prior(found.key, before, found.name, is_log, is_wider=is_wider)
 
-    def _prior(self, key: str, inputs: InputSpace, name: str, is_log: bool) -> Any:
+    def _prior(self, key: str, inputs: InputSpace, name: str, is_log: bool, *, is_wider: bool = False) -> Any:
         if isinstance(stored := self._priors[key], Mapping):
             return restored_distribution(dict(stored))
-        if stored == "joint" or (stored == "logarithmic") == is_log:
+        if stored == "joint" or ((stored == "logarithmic") == is_log and not is_wider):
             return None
         lower, upper = inputs.bounds[name]
         return LogUniform.dist(lower, upper) if stored == "logarithmic" else pm.Uniform.dist(lower, upper)
@@ -154,6 +161,11 @@ def _batches(fit: Fit) -> Iterator[tuple[int, Record, dict[str, str]]]:
     ):
         keys = {name: origins[name]["variable"] for name, own in sources.items() if isinstance(own, str)}
         yield rows.stop - rows.start, sources, keys
+
+
+def tied_inputs(keys: Mapping[str, str]) -> list[str]:
+    """Return the inputs whose variable is another's too."""
+    return [name for name, key in keys.items() if [*keys.values()].count(key) > 1]
 
 
 def error_priors(fit: Fit) -> Priors:

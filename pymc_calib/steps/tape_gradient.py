@@ -6,7 +6,7 @@ from collections.abc import Callable
 type Write = Callable[..., int]
 type Constant = Callable[[float], int]
 
-_DIFFERENCE = 1e-6  # For the one function whose slope is not among the operations.
+_DIFFERENCE = 1e-6  # For GammaLn, whose slope is not among the operations.
 
 
 def pulled_back(
@@ -70,6 +70,8 @@ def _slope(name: str, a: int, result: int, write: Write, constant: Constant) -> 
         case "Erf" | "Erfc":
             height = constant((2 if name == "Erf" else -2) / math.sqrt(math.pi))
             return write("Mul", height, write("Exp", write("Neg", write("Mul", a, a))))
+        case "Erfinv":
+            return write("Mul", constant(math.sqrt(math.pi) / 2), write("Exp", write("Mul", result, result)))
         case "Erfinv":
             return write("Mul", constant(math.sqrt(math.pi) / 2), write("Exp", write("Mul", result, result)))
     step = write("Mul", a, constant(_DIFFERENCE))

@@ -236,6 +236,37 @@ def test_observations_that_come_again_count_once_or_are_refused(rough, second):
     assert read_fit(stored(named)).calibration.aligned.experiment_labels == ("again", "0")
 
 
+def test_observations_that_come_again_in_single_precision_count_once(rough):
+    first = stored(pmc.calibration_model(rough, measured(FIRST), **PLAIN))
+    with pytest.warns(UserWarning, match="already seen 6 .* Each counts once"):
+        pmc.calibration_model(rough, measured(FIRST.astype(np.float32)), parameters=first, **PLAIN)
+
+
+def test_the_earlier_bounds_stay_the_prior():
+    narrow, options = BOUNDS | {"a": (0.5, 0.75)}, {"index": X, **PLAIN}
+    first = stored(pmc.calibration_model(simulate, measured(FIRST), bounds=narrow, **options))
+    model = pmc.calibration_model(simulate, measured(NEXT), bounds=BOUNDS, parameters=first, **options)
+    draws = pm.draw(model["a"], 200, random_seed=0, mode="FAST_COMPILE")
+    np.testing.assert_allclose([draws.min(), draws.max()], narrow["a"], atol=0.02)
+
+
+def test_inputs_that_were_one_variable_do_not_come_apart(rough):
+    with pm.Model() as model:
+        both = pm.Uniform("both", 0.5, 1)
+        pmc.calibration_model(rough, measured(FIRST), parameters={"a": both, "b": both}, **PLAIN)
+    with pytest.raises(ValueError, match="'a', 'b' were one variable"):
+        pmc.calibration_model(rough, measured(NEXT), parameters=stored(model), **PLAIN)
+
+
+def test_only_the_same_shapes_of_a_discrepancy_are_pooled(rough):
+    ramp, steeper, wave = (pmc.Discrepancy.from_basis(own[:, None]) for own in (X, 3 * X, np.cos(9 * X)))
+    first = stored(pmc.calibration_model(rough, measured(FIRST), discrepancy=ramp))
+    model = pmc.calibration_model(rough, measured(NEXT), parameters=first, discrepancy=steeper)
+    assert_same(model, pmc.calibration_model(rough, measured(FIRST, NEXT), discrepancy=ramp))
+    with pytest.raises(ValueError, match="differ in discrepancy="):
+        pmc.calibration_model(rough, measured(NEXT), parameters=first, discrepancy=wave)
+
+
 def test_errors_that_cannot_be_pooled_are_refused_only_if_the_emulator_matters(rough):
     first = stored(pmc.calibration_model(rough, measured(FIRST), **TRUSTING))
     with pytest.raises(ValueError, match=r"share the emulator's error.* differ in priors="):
