@@ -16,10 +16,11 @@ import numpy as np
 
 from pymc_calib.gp.conditioned import VARIANCE, nugget_of
 from pymc_calib.gp.kernel import Features, Kernel, make_kernel
+from pymc_calib.gp.surface_loops import kernel_sums
 
 # The kernel of the log variance, and of ρ.
 FAMILY = "matern52"
-_NUMBERS_PER_CHUNK = 65_536
+_POINTS_PER_CHUNK = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Surfaces:
 
     def seconds(self, n_points: int) -> float:
         """Estimate the time of one set's moments, in a batch."""
-        return 4.5e-9 * n_points * (len(self.coefficients) + len(self.variance_coefficients) + n_points)
+        return 3e-9 * n_points * (len(self.coefficients) + len(self.variance_coefficients) + n_points)
 
 
 class KernelSum:
@@ -54,24 +55,22 @@ class KernelSum:
         self, kernel: Kernel, beta: np.ndarray, variance: float, centres: np.ndarray, coefficients: np.ndarray
     ) -> None:
         self.beta, self.centres, self.coefficients = beta, centres, coefficients
-        self._kernel, self._variance, self._is_plain = kernel, variance, kernel.plain_family is not None
+        self._kernel, self._variance, self._family = kernel, variance, kernel.plain_family
+        self._arrays = beta[kernel.input_of_feature], centres, variance * coefficients
 
-    def values(self, points: np.ndarray) -> np.ndarray:
-        out, step = np.empty(len(points)), _NUMBERS_PER_CHUNK // len(self.coefficients)
-        for at in range(0, len(points), step):
-            cross = self._kernel.between(self.beta, self._variance, points[at : at + step], self.centres)
-            out[at : at + step] = cross @ self.coefficients
+    def __call__(self, points: np.ndarray, *, gradients: bool = False) -> np.ndarray:
+        """Return a row for each point: the value and then, if asked, its gradient."""
+        if self._family is not None:
+            return kernel_sums(self._family, *self._arrays, points, gradients)
+        out = np.empty((len(points), 1 + points.shape[1] * gradients))
+        for start in range(0, len(points), _POINTS_PER_CHUNK):
+            rows = slice(start, start + _POINTS_PER_CHUNK)
+            arguments = self.beta, self._variance, points[rows], self.centres
+            out[rows, 0] = self._kernel.between(*arguments) @ self.coefficients
+            if gradients:
+                weights = np.tile(self.coefficients, (len(out[rows]), 1))
+                out[rows, 1:] = self._kernel.pull_back_between(*arguments, weights)[1]
         return out
-
-    def with_slopes(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weights = self.coefficients[None].repeat(len(points), axis=0)
-        gradient, slopes = self._kernel.pull_back_between(
-            self.beta, self._variance, points, self.centres, weights
-        )
-        # A sum that is proportional to the variance follows from its gradient in that, which spares a second pass.
-        return self._variance * gradient[-1:] if self._is_plain and len(points) == 1 else self.values(
-            points
-        ), slopes
 
 
 class SurfaceGP:
@@ -93,45 +92,44 @@ class SurfaceGP:
     def around(self, points: np.ndarray) -> Self:
         return self
 
-    def _variance(self, warped: np.ndarray, *, gradients: bool = False) -> tuple[np.ndarray, Any]:
-        """Return the variance without the nugget and, if asked, its logarithm's gradient."""
+    def _log_variance(self, warped: np.ndarray, *, gradients: bool = False) -> np.ndarray:
+        """Return it as a :class:`KernelSum` would. It has no nugget."""
         inside = np.minimum(np.maximum(warped, 0.0), 1.0)
-        logs, slopes = self._log.with_slopes(inside) if gradients else (self._log.values(inside), None)
-        logs += self._level
+        out = self._log(inside, gradients=gradients)
+        out[:, 0] += self._level
         if np.count_nonzero(beyond := warped - inside):
-            distance, room = np.sqrt(beyond**2 @ self._forgetting), (self._log_prior - logs).clip(min=0)
+            distance, room = np.sqrt(beyond**2 @ self._forgetting), (self._log_prior - out[:, 0]).clip(min=0)
             kept = np.where(room > 0, np.exp(-distance), 1.0)
-            logs += room * (1 - kept)
-            if slopes is not None:
-                outward = (room / distance.clip(min=1e-300))[:, None] * (beyond * self._forgetting)
-                slopes = kept[:, None] * np.where(beyond == 0, slopes, outward)
-        return np.exp(logs), slopes
+            out[:, 0] += room * (1 - kept)
+            if gradients:
+                outward = room[:, None] * (beyond * self._forgetting / distance.clip(min=1e-300)[:, None])
+                out[:, 1:] = kept[:, None] * np.where(beyond == 0, out[:, 1:], outward)
+        return out
 
     def mean(self, points: np.ndarray) -> np.ndarray:
-        return self._mean.values(self._kernel.warp(points))
+        return self._mean(self._kernel.warp(points))[:, 0]
 
     def marginal(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         warped = self._kernel.warp(points)
-        return self._mean.values(warped), self._variance(warped)[0] + self._nugget
+        return self._mean(warped)[:, 0], np.exp(self._log_variance(warped)[:, 0]) + self._nugget
 
     def conditional(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sets = self._kernel.warp(points)
         warped, covariance = sets.reshape(-1, sets.shape[-1]), self._plain.within(self._short, 1.0, 0.0, sets)
-        sds = np.sqrt(self._variance(warped)[0]).reshape(*sets.shape[:2], 1)
+        sds = np.exp(self._log_variance(warped) / 2).reshape(*sets.shape[:2], 1)
         covariance *= sds
         covariance *= sds.mT
         np.einsum("sii->si", covariance)[:] += self._nugget
-        return self._mean.values(warped).reshape(sets.shape[:2]), covariance
+        return self._mean(warped).reshape(sets.shape[:2]), covariance
 
     def at_point(self, point: np.ndarray, *, variance: bool, gradients: bool) -> np.ndarray:
         (warped, stretches), out = self._kernel.with_slopes(point[None]), np.zeros((2, len(point) + 1))
-        if gradients:
-            out[0, :1], out[:1, 1:] = self._mean.with_slopes(warped)
-        else:
-            out[0, :1] = self._mean.values(warped)
+        width = 1 + len(point) * gradients
+        out[0, :width] = self._mean(warped, gradients=gradients)
         if variance:
-            (own,), slopes = self._variance(warped, gradients=gradients)
-            out[1, 0], out[1:, 1:] = own + self._nugget, own * slopes if gradients else 0.0
+            (logs,) = self._log_variance(warped, gradients=gradients)
+            own = math.exp(logs[0])
+            out[1, 0], out[1, 1:width] = own + self._nugget, own * logs[1:]
         out[:, 1:] *= stretches
         return out
 
@@ -140,9 +138,10 @@ class SurfaceGP:
     ) -> tuple[np.ndarray, np.ndarray]:
         """As that of a :class:`ConditionedGP`. The hyperparameters are fixed, so their gradient is 0."""
         warped, stretches = self._kernel.with_slopes(points)
-        variance, slopes = self._variance(warped, gradients=True)
-        weights = (grad_covariance * np.sqrt(np.outer(variance, variance)))[None]
+        means, logs = self._mean(warped, gradients=True), self._log_variance(warped, gradients=True)
+        sds = np.exp(logs[:, 0] / 2)
+        weights = (grad_covariance * np.outer(sds, sds))[None]
         grad_logs = (weights * self._plain.within(self._short, 1.0, 0.0, warped[None]))[0].sum(axis=1)
         gradient = self._plain.pull_back_within(self._short, 1.0, warped[None], weights)[1][0]
-        gradient += grad_mean[:, None] * self._mean.with_slopes(warped)[1] + grad_logs[:, None] * slopes
+        gradient += grad_mean[:, None] * means[:, 1:] + grad_logs[:, None] * logs[:, 1:]
         return gradient * stretches, np.zeros(len(self.hyper))

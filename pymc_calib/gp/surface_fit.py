@@ -111,7 +111,7 @@ class _Fit:
         variances = self._induced.variance(probes) + floor / 100
         level = np.log(variances).mean()
         log = self._surface(probes, np.log(variances) - level)
-        fitted, floor = np.exp(level + log.values(probes)), floor + nugget_of(self._hyper)
+        fitted, floor = np.exp(level + log(probes)[:, 0]), floor + nugget_of(self._hyper)
         # The mean of logarithms falls short of the mean.
         shortfall = (variances / fitted).clip(max=_MISS).mean()
         misses = np.abs(np.log((shortfall * fitted + floor) / (variances + floor)))
