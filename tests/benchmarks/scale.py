@@ -88,30 +88,28 @@ def many_experiments():
 def _large_ensemble(experiments):
     roughness = 2.0
     ensemble, observations = problem(20_000, 30, 20 * experiments, 8, experiments, roughness)
-    idata, seconds = calibrate(ensemble, observations, n_components=5)
+    idata, seconds = calibrate(ensemble, observations, kernel="auto")
     points = np.random.default_rng(2).random((1000, 8))
     truth = simulate(points, np.linspace(0, 1, 30), roughness)
-    exact, _ = timed(pmc.Emulator.fit, ensemble.take(slice(2000)), n_components=5)
-    errors = [
-        np.std(each.predict(points)["mean"].values - truth) / ensemble.scale[0]
-        for each in (pmc.Emulator(idata), exact)
-    ]
+    found = pmc.Emulator(idata).predict(points)
+    errors = found["mean"].values - truth
+    shares = errors.std() / ensemble.scale[0], np.mean(np.abs(errors) < 1.96 * found["sd"].values)
     parameters = [idata.posterior[name] for name in ensemble.bounds if name in idata.posterior]
     worst_gap = max(abs(float((draws.mean() - TRUTH) / draws.std())) for draws in parameters)
-    return seconds, smallest_ess(parameters), worst_gap, errors
+    return seconds, smallest_ess(parameters), worst_gap, shares
 
 
 def large_ensemble():
     """Three experiments identify the inputs. The five components of one leave them on a thin, branching ridge."""
     header(
-        "20,000 runs, 8 inputs, 5 components, four chains",
+        "20,000 runs, 8 inputs, all the defaults",
         "CPU s (target 600)",
         "Peak GB (target 4)",
         "Least effective size",
         "Farthest mean from the truth",
-        "Held-out error; the exact GP's on 2,000 runs",
+        "Held-out error; coverage of 95% intervals",
     )
     for label, experiments in {"Three experiments": 3, "One experiment": 1}.items():
-        (seconds, size, gap, errors), peak = in_new_process(_large_ensemble, experiments)
-        shares = "; ".join(f"{error:.1%}" for error in errors)
-        row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}", f"{gap:.1f} sd", shares)
+        (seconds, size, gap, shares), peak = in_new_process(_large_ensemble, experiments)
+        held_out = "; ".join(f"{share:.1%}" for share in shares)
+        row(label, f"{seconds:.0f}", f"{peak:.2f}", f"{size:.0f}", f"{gap:.1f} sd", held_out)
