@@ -72,7 +72,5 @@ def _slope(name: str, a: int, result: int, write: Write, constant: Constant) -> 
             return write("Mul", height, write("Exp", write("Neg", write("Mul", a, a))))
         case "Erfinv":
             return write("Mul", constant(math.sqrt(math.pi) / 2), write("Exp", write("Mul", result, result)))
-        case "Erfinv":
-            return write("Mul", constant(math.sqrt(math.pi) / 2), write("Exp", write("Mul", result, result)))
     step = write("Mul", a, constant(_DIFFERENCE))
     return write("TrueDiv", write("Sub", write(name, write("Add", a, step)), result), step)
