@@ -1,5 +1,6 @@
 """The DataTree of a run, built from plain records so that a checkpoint can be opened without its model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import distributions
@@ -77,7 +78,8 @@ def run_attributes(seed: int, tune: int, steps: list[str]) -> Record:
     return {
         "random_seed": seed if seed < 2**63 else str(seed),
         "tuning_steps": tune,
-        "steps": "; ".join(steps),
+        # Variables go by their own names, without the endings of their transforms.
+        "steps": re.sub(r"_[a-z-]+__(?=[,)])", "", "; ".join(steps)),
     }
 
 
