@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.figure import FigureBase
 from scipy.ndimage import gaussian_filter
+from scipy.special import ndtri
 
 from pymc_calib.plots.canvas import grid
 from pymc_calib.plots.scales import Scale
 
 MOST_SIDES = 20
+_OFFSETS = ndtri((np.arange(31) + 0.5) / 31)
+_SHARES = np.linspace(0.1, 0.9, 9)
+_FEWEST_BINS = {1: 0.5, 2: 1.4}  # A thinner ridge would ripple as it crosses the grid.
 
 
 def triangle(figure: FigureBase | None, scales: Sequence[Scale], option: str) -> np.ndarray:
@@ -59,10 +63,28 @@ def smoothed_density(
     edges = [scale.straightened(bin_edges(scale, n_bins)) for scale in scales]
     points = np.column_stack([scale.straightened(own) for scale, own in zip(scales, draws, strict=True)])
     steps = np.array([own[1] - own[0] for own in edges])
-    counts = np.histogramdd(points, edges)[0]
-    lower, upper = np.quantile(points, [0.25, 0.75], axis=0)
-    spread = np.where(upper > lower, np.minimum(points.std(axis=0), (upper - lower) / 1.35), 0.0)
-    if len(scales) == 2 and spread.all():
-        spread *= np.sqrt(max(1 - np.corrcoef(points.T)[0, 1] ** 2, 0))
+    spread = _local_spread(points)
     widths = 0.9 * blur * spread * len(points) ** (-1 / (4 + len(scales))) / steps
-    return gaussian_filter(counts, np.maximum(widths, 0.5), mode="reflect") / (len(points) * steps.prod())
+    if len(scales) == 2 and spread.all():
+        correlation = np.corrcoef(points.T)[0, 1]
+        # Separate modes are correlated as a ridge is, but hold little of the whole spread.
+        along = widths * [abs(correlation), correlation] * (spread / points.std(axis=0)).min()
+        points = _smeared(points, along * steps, edges)
+        widths *= np.sqrt(max(1 - correlation**2, 0))
+    counts = np.histogramdd(points, edges)[0]
+    widths = np.maximum(widths, _FEWEST_BINS[len(scales)])
+    return gaussian_filter(counts, widths, mode="reflect") / (len(points) * steps.prod())
+
+
+def _local_spread(points: np.ndarray) -> np.ndarray:
+    """Return the sd of each column, leaving out long tails and the gaps between modes."""
+    gaps = np.diff(np.quantile(points, _SHARES, axis=0), axis=0) / np.diff(ndtri(_SHARES))[:, None]
+    return np.minimum(np.median(gaps, axis=0), points.std(axis=0))
+
+
+def _smeared(points: np.ndarray, along: np.ndarray, edges: Sequence[np.ndarray]) -> np.ndarray:
+    """Return copies of the points, spread along a ridge, which a round kernel would break into beads."""
+    moved = points + _OFFSETS[:, None, None] * along
+    lower, upper = np.array([own[[0, -1]] for own in edges]).T
+    is_inside = ((lower <= moved) & (moved <= upper)).all(axis=-1, keepdims=True)
+    return np.where(is_inside, moved, points).reshape(-1, 2)

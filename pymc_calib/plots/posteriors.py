@@ -29,7 +29,7 @@ from pymc_calib.plots.sources import Names
 
 _MASSES = (0.9, 0.5)
 _BLURS = (1.7, 1.2)  # Draws are sparse at the outer region's edge, which would otherwise be ragged.
-_BINS = {1: 120, 2: 70}
+_BINS = {1: 120, 2: 140}
 _FEWEST_PRIOR_DRAWS = 20
 _MOST_DOTS = 1500
 _COLOURS = (MAIN, "C1", "C2", "C3", "C4", "C5", "C6", "C9")

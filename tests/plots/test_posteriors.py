@@ -30,6 +30,25 @@ def test_regions_hold_their_mass_of_a_known_normal(several, correlation):
     np.testing.assert_allclose(axes[1, 0].lines[0].get_xydata(), [[0.3, 0.6]])
 
 
+def test_a_thin_ridge_is_not_broken_into_beads(several):
+    pieces = []
+    for seed in range(5):
+        along, across = np.random.default_rng(seed).normal(size=(2, 2000))
+        a, b = (0.5 + 0.12 * along).clip(0, 1), (0.5 - 0.1 * along + 0.008 * across).clip(0, 1)
+        ax = pmc.plots.corner(with_draws(several, a=a, b=b), name="map")[1, 0]
+        pieces += [len(region.get_paths()[0].to_polygons()) for region in ax.collections]
+    assert np.mean(pieces) < 1.5
+
+
+def test_separate_modes_keep_their_own_width(several):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(rng.choice([0.2, 0.8], 4000), 0.03), rng.random(4000)
+    axes = pmc.plots.corner(with_draws(several, a=a, b=b), name="map")
+    x, _, density = ribbon(axes[0, 0].collections[0])
+    exact = stats.norm.pdf(x[:, None], [0.2, 0.8], 0.03).mean(axis=1)
+    np.testing.assert_allclose(density, exact, atol=0.15 * exact.max())
+
+
 def test_a_posterior_piled_on_a_bound_peaks_there_and_a_missed_truth_stays_in_view(several):
     a, b = np.abs(np.random.default_rng(0).normal(0, 0.05, (2, 20_000)))
     ax = pmc.plots.corner(with_draws(several, a=a, b=b), truth={"a": 0.9}, parameters="a", name="map")[0, 0]
