@@ -239,6 +239,13 @@ def test_a_poor_emulator_is_noted():
     )
 
 
+def test_an_uninformed_parameter_is_blamed_on_the_data_only_if_the_emulator_is_good(emulator):
+    rough = result_of_case(make_case(n_runs=5, n_components=2, n_parameters=4), 20)[0]
+    for result, advice in (rough, "improve the emulator"), (line_result(emulator, data()), "measure outputs"):
+        (message,) = [own.message for own in pmc.check(result).findings if own.kind == "uninformed"]
+        assert advice in message
+
+
 def test_a_drifting_chain_is_a_warning(emulator):
     report = pmc.check(line_result(emulator, data(), draws={"idle": np.linspace(0, 1, N_DRAWS)}))
     assert not report.ok

@@ -106,11 +106,15 @@ def _check_calibration(idata: xr.DataTree, fit: Fit, observations: Observations 
         residuals = Residuals._make(np.concatenate(by_chunk, axis=1))
         reachable, of_reach = check_reach(thinned)
         noise, scores, of_errors = check_errors(thinned, residuals)
-        parameters, of_parameters = check_parameters(fit, thinned)
     variances = np.concatenate(by_source, axis=1).mean(axis=1)
     evidence, of_evidence = check_evidence(fit)
     sources = {"source": ["noise", "emulator", "discrepancy"]}
     share = xr.DataArray((variances / variances.sum(axis=0)).mean(axis=1), sources, name="variance_share")
+    of_emulator = _emulator_findings(fit, share)
+    with one_blas_thread():
+        parameters, of_parameters = check_parameters(
+            fit, thinned, is_emulator_rough=bool(of_emulator) and not fit.simulated
+        )
     table = xr.Dataset(
         {
             "observed": ("output", fit.calibration.aligned.values.copy()),
@@ -123,9 +127,7 @@ def _check_calibration(idata: xr.DataTree, fit: Fit, observations: Observations 
     taken = {*sources, *table.data_vars}
     coords = {f"{key}_" if key in taken else key: own for key, own in observation_coords(fit).items()}
     findings = check_convergence(idata)
-    findings += (
-        of_held_out + of_reach + of_errors + of_evidence + of_parameters + _emulator_findings(fit, share)
-    )
+    findings += of_held_out + of_reach + of_errors + of_evidence + of_parameters + of_emulator
     findings += check_grid(fit, variances.sum(axis=0))
     findings += check_runs(fit) + check_earlier(fit, float(share.sel(source="emulator")))
     findings.sort(key=lambda finding: not finding.is_warning)

@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     is_category: bool
 
 
-def check_parameters(fit: Fit, thinned: Fit) -> tuple[xr.Dataset, list[Finding]]:
+def check_parameters(fit: Fit, thinned: Fit, *, is_emulator_rough: bool) -> tuple[xr.Dataset, list[Finding]]:
     """Return a row for each calibrated parameter, and the findings about them."""
     entries = _entries(fit)
     numbers = [np.full(1, np.nan) if entry.is_category else entry.values for entry in entries]
@@ -49,9 +49,14 @@ def check_parameters(fit: Fit, thinned: Fit) -> tuple[xr.Dataset, list[Finding]]
     )
     findings = _bound_findings(fit, entries)
     if len(wide := table["width"][table["width"] > _NO_NARROWER]):
+        advice = (
+            "The emulator's uncertainty may hide what the data say, so improve the emulator first."
+            if is_emulator_rough
+            else "Defend it, or measure outputs that depend on the parameter; `sensitivity` shows which."
+        )
         message = (
             f"The posterior is about as wide as the prior, or wider, for {_with_shares(wide)}: the prior decides "
-            "the answer. Defend it, or measure outputs that depend on the parameter; `sensitivity` shows which."
+            f"the answer. {advice}"
         )
         findings.append(Finding("uninformed", message, tuple(wide.index), is_warning=False))
     if len(tied := table["trade_off"][table["trade_off"] > _STRONG_TRADE_OFF]):

@@ -38,6 +38,7 @@ def test_the_stored_outputs_serve_at_the_observed_entries(reopened):
     report = pmc.check(reopened)
     assert {finding.kind for finding in report.findings} == {"convergence"}
     assert report.variance_share.sel(source="noise") == 1
+    assert "noise 100%, interpolation 0%, discrepancy 0%" in str(report)
     stored = reopened["posterior"]["calib_outputs"].values
     np.testing.assert_allclose(pmc.predict(reopened)["simulator"], stored)
     some = pmc.predict(reopened, controls={"dose": [2.0]}, index=X[[9, 7]])["simulator"]
