@@ -39,6 +39,8 @@ from pymc_calib.storage.progress import ProgressDisplay
 
 type AnySimulator = Simulator | Program | Callable[[np.ndarray], object]
 
+_HOW_IT_IS_CALLED = "A function gets all its inputs in one array, in the order of the design's columns. "
+
 
 class Batch:
     """The runs of one design, and what has come of them. The options are those of ``run_ensemble``.
@@ -189,10 +191,11 @@ class Batch:
     def _stop_if_hopeless(self, trial: list[Run]) -> None:
         if not trial or self._outputs or any(run not in self._failures for run in trial):
             return
-        if len({self._failures[run].kind for run in trial}) == 1:
+        if len(kinds := {self._failures[run].kind for run in trial}) == 1:
+            hint = _HOW_IT_IS_CALLED if kinds.pop().startswith(("TypeError", "IndexError")) else ""
             raise self.error(
                 f"The first {len(trial)} runs, from all over the design, failed in the same way, so no more were "
-                "begun. If the simulator does work at other inputs, put such a row first."
+                f"begun. {hint}If the simulator does work at other inputs, put such a row first."
             )
 
     def _settle(self) -> Layout:

@@ -31,8 +31,8 @@ class Output:
     @classmethod
     def read(cls, returned: Any) -> Self:
         """Take labels as :class:`Ensemble` does from a run on a grid of its own."""
-        output, is_xarray = cls._numbers(returned), isinstance(returned, xr.DataArray | xr.Dataset)
-        return replace(output, units=Units.of_values(returned)) if is_xarray else output
+        output, has_name = cls._numbers(returned), isinstance(returned, xr.DataArray | xr.Dataset | pd.Series)
+        return replace(output, units=Units.of_values(returned)) if has_name else output
 
     @classmethod
     def _numbers(cls, returned: Any) -> Self:

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 
 import pymc_calib as pmc
 from pymc_calib.storage.records import pack
@@ -37,6 +38,13 @@ def test_a_simulators_own_units_are_kept_with_its_stored_runs(tmp_path):
     for _ in range(2):
         runs = pmc.run_ensemble(heat, DESIGN, units={"name": "kg"}, checkpoint=tmp_path, progressbar=False)
         assert runs.units == {"name": "kg", "time": "s", "output": "J"}
+
+
+def test_a_simulators_series_names_the_outputs_axis():
+    runs = pmc.run_ensemble(
+        lambda theta: heat(theta).to_series().rename("heat"), DESIGN, units={"output": "J"}, progressbar=False
+    )
+    assert pmc.plots.runs(runs, figure=Figure())[0, 0].get_ylabel() == "heat [J]"
 
 
 def test_units_that_disagree_are_named():

@@ -96,6 +96,12 @@ def test_no_success_is_an_error_that_shows_the_cause():
         run(lambda theta: theta[5])
 
 
+@pytest.mark.parametrize("function", [lambda a, b: a + b, lambda theta: theta["a"]])
+def test_a_function_that_expects_its_inputs_in_another_way_is_told_how_they_come(function):
+    with pytest.raises(pmc.SimulatorError, match="all its inputs in one array"):
+        run(function)
+
+
 @pytest.mark.parametrize(
     ("options", "message", "most_calls"),
     [
