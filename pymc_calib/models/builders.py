@@ -324,9 +324,15 @@ def _saved_fit(source: Any, name: str | None) -> Fit:
             "runs in Ensemble(design, outputs)."
         )
     # The name is that of the new model, and picks among saved ensembles only if there is a choice.
-    return read_fit(
+    saved = read_fit(
         source, name if isinstance(source, xr.DataTree) and len(stored_names(source)) > 1 else None
     )
+    if saved.simulated:
+        raise ValueError(
+            "This result's calibration calls the simulator itself, so it holds no emulator to use again. Pass the "
+            "simulator in its place, with bounds=."
+        )
+    return saved
 
 
 def _reuse(saved: Fit, **options: Any) -> Draws:

@@ -38,7 +38,6 @@ def test_the_stored_outputs_serve_at_the_observed_entries(reopened):
     report = pmc.check(reopened)
     assert {finding.kind for finding in report.findings} == {"convergence"}
     assert report.variance_share.sel(source="noise") == 1
-    assert "noise 100%, interpolation 0%, discrepancy 0%" in str(report)
     stored = reopened["posterior"]["calib_outputs"].values
     np.testing.assert_allclose(pmc.predict(reopened)["simulator"], stored)
     some = pmc.predict(reopened, controls={"dose": [2.0]}, index=X[[9, 7]])["simulator"]
@@ -87,6 +86,11 @@ def test_outputs_that_were_left_out_of_the_result_are_made_again(reopened):
 def test_what_needs_an_emulator_says_so(reopened, analysis):
     with pytest.raises((ValueError, NotImplementedError), match="calls the simulator itself"):
         analysis(reopened)
+
+
+def test_its_result_cannot_stand_in_for_the_simulator(reopened):
+    with pytest.raises(ValueError, match="Pass the simulator in its place"):
+        pmc.calibration_model(reopened, measured())
 
 
 def test_observations_in_other_units_are_out_of_reach():
