@@ -22,7 +22,7 @@ class Group(NamedTuple):
     """Positions among the draws, chain after chain, and what they share."""
 
     draws: np.ndarray
-    hyper: Hyper
+    errors: Hyper
 
     def chunks(self, numbers_per_draw: int) -> list[np.ndarray]:
         step = max(1, _NUMBERS_PER_CHUNK // numbers_per_draw)
@@ -84,12 +84,12 @@ class CondensedDraws:
         observed, data = self._observed, self._observed.measurements
         shapes = data.basis[:, observed.forward.n_latents :]
         for group in groups_of(self._fit):
-            shared, (_, process, bend) = self._joint.comparison(group.hyper), group.hyper.settings(observed)
+            shared, (_, process, bend) = self._joint.comparison(group.errors), group.errors.settings(observed)
             grown = bend.slope(self._joint.mean)[0] ** -2 if bend else 1.0
             sources = [
-                grown * data.variances / group.hyper.noise_precision[0, data.group],
+                grown * data.variances / group.errors.noise_precision[0, data.group],
                 self.signal.variance + observed.errors.discarded_variance,
-                group.hyper.discrepancy[0, -1] * np.vecdot(shapes, shapes)
+                group.errors.discrepancy[0, -1] * np.vecdot(shapes, shapes)
                 + grown * (process.variance[0] if process else 0),
             ]
             for draws in group.chunks(len(data.values) * (64 if observed.observations.nu else 4)):
@@ -107,10 +107,10 @@ class CondensedDraws:
         )
         errors = observed.errors.with_places(places)
         for group in groups_of(self._fit):
-            shared, fields = self._joint.comparison(group.hyper), [*signal.emulator, signal.discarded]
-            fields += [signal.shapes(observed, group.hyper.discrepancy[0])] if observed.discrepancy else []
+            shared, fields = self._joint.comparison(group.errors), [*signal.emulator, signal.discarded]
+            fields += [signal.shapes(observed, group.errors.discrepancy[0])] if observed.discrepancy else []
             reads = [reading(own.loadings, data.experiment, count) for own in fields]
-            own_errors = errors.factor(group.hyper.settings(observed), shared.noise)
+            own_errors = errors.factor(group.errors.settings(observed), shared.noise)
             width = observed.forward.span.shape[1] + sum(own.loadings.shape[1] for own in fields)
             for draws in group.chunks(2 * size + count * width):
                 means, latents = self._mean(self._unit[draws]), [own.draw(len(draws), rng) for own in fields]

@@ -171,7 +171,7 @@ def _condensed(
     basis = condensed.signal.marginal.basis
     to_latents = np.linalg.lstsq(forward.basis, forward.span)[0].T
     for group, drawn in condensed.latents(rng):
-        residuals = _unexplained(observed, drawn.simulator, group.hyper.error_shape)
+        residuals = _unexplained(observed, drawn.simulator, group.errors.error_shape)
         for mean, error, seen, bias, residual in zip(*drawn[:4], residuals, strict=True):
             discarded = np.hstack([seen, rng.standard_normal((len(seen), n_discarded - seen.shape[1]))])
             if forward.has_fixed_basis:

@@ -112,7 +112,7 @@ def _sharing(fit: Fit, places: Places) -> Iterator[tuple[np.ndarray, ErrorSettin
     observed = fit.calibration
     if observed.condensed_rank:
         for group in groups_of(fit):
-            yield group.draws[:1], group.hyper.settings(observed), group.chunks(2 * len(places.locations))
+            yield group.draws[:1], group.errors.settings(observed), group.chunks(2 * len(places.locations))
         return
     precision, shape = (
         own.reshape(fit.shape[0] * fit.shape[1], -1) for own in (fit.noise_precision, fit.error_shape)

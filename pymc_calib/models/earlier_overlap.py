@@ -146,7 +146,7 @@ def _with_common_discrepancy(
     if is_auto:
         return new if was_auto or old is None else old, priors
     is_same = repr(old) == repr(new)
-    if is_same and shapes and shapes.kind == "from_basis":
+    if is_same and old and shapes and shapes.kind == "from_basis":
         matrices = (DiscrepancyBasis.of(own, outputs).argument for own in (old, new))
         first, second = (own / np.linalg.norm(own) for own in matrices)
         is_same = np.allclose(first, second)

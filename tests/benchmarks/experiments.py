@@ -17,6 +17,7 @@ from pymc_calib.models.fit import read_fit
 from pymc_calib.models.likelihood import Likelihood, likelihood_terms
 from tests.benchmarks.measuring import header, row, timed
 
+DRAWS = 600
 RATE, SIZE, SD, GRID = 1.3, 0.9, 0.05, np.linspace(0, 2, 21)
 
 
@@ -122,10 +123,10 @@ def main(count, chosen):
     for label, shape in (own for at, own in enumerate(SHAPES.items()) if at in chosen or not chosen):
         runs, observations = emulator(shape.controls, shape.runs), measured(shape, count)[0]
         model, seconds = timed(pmc.calibration_model, runs, observations, discrepancy=shape.discrepancy)
-        idata = pmc.sample(model, chains=1, tune=100, draws=300, random_seed=0, progressbar=False)
+        idata = pmc.sample(model, chains=1, tune=100, draws=DRAWS, random_seed=0, progressbar=False)
         shift, ratios, size = against_dense(model, idata)
         rank, ends = read_fit(idata).calibration.condensed_rank, f"{ratios.min():.2f} to {ratios.max():.2f}"
-        row(label, str(rank), f"{seconds:.0f}", f"{shift:.2f} sd", ends, f"{size:.0f} of 300")
+        row(label, str(rank), f"{seconds:.0f}", f"{shift:.2f} sd", ends, f"{size:.0f} of {DRAWS}")
 
 
 if __name__ == "__main__":

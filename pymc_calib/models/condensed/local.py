@@ -42,14 +42,14 @@ class InHyperparameters:
             moves = _box_cox(sides, _POWERS)
             expected = moves * slope - moves**2 * (bends[at, at] + _POWERS * slope).clip(min=0) / 2
             self._powers[at] = _POWERS[np.abs(np.arcsinh(expected) - np.arcsinh(found)).sum(axis=0).argmin()]
-        levels, axes = np.linalg.eigh(bends + np.diag(self._powers * self._slope))
-        self._curvature = axes * levels.clip(min=0) @ axes.T
+        levels, self._axes = np.linalg.eigh(bends + np.diag(self._powers * self._slope))
+        self._levels, self._slope = levels.clip(min=0), self._slope @ self._axes
 
     def __call__(self, logs: np.ndarray) -> np.ndarray:
-        # The slope is followed no farther than it was tried, since nothing else may bound it.
-        gaps = logs - self._centre
-        moves, tried = _box_cox(gaps, self._powers), _box_cox(gaps.clip(-_FAR, _FAR), self._powers)
-        return self._value + tried @ self._slope - np.vecdot(moves, moves @ self._curvature) / 2
+        # The slope is followed only so far, since nothing else may bound it. That goes by the quadratic's own axes:
+        # along the ridge where a variance trades off against a length, their two steep slopes must go on cancelling.
+        moves = _box_cox(logs - self._centre, self._powers) @ self._axes
+        return self._value + moves.clip(-_FAR, _FAR) @ self._slope - moves**2 @ self._levels / 2
 
 
 class InParameters:
