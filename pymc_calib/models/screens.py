@@ -20,6 +20,7 @@ from pymc_calib.gp.blas import one_blas_thread
 from pymc_calib.gp.screening import left_out
 from pymc_calib.models.training import recipe_of
 
+_MOST_INPUTS = 500  # Each has its own length and warp to learn, in every process.
 _FEWEST_RUNS, _MOST_NAMED = 6, 5
 # Setting aside a few runs shows up to three more.
 _PASSES = 3
@@ -47,6 +48,11 @@ def screened(
     """
     if not isinstance(runs, Ensemble):
         raise TypeError(f"Expected an Ensemble, not a {type(runs).__name__}. Wrap the runs in Ensemble(...).")
+    if (n_inputs := len(runs.inputs.names)) > _MOST_INPUTS:
+        raise ValueError(
+            f"The design has {n_inputs:,} inputs, and an emulator takes up to {_MOST_INPUTS}. Check that it has a "
+            "row for each run. Fix the inputs that matter little, or describe a field by a few of its modes."
+        )
     if len(levels := runs._levels()) > 1:
         # Runs of different levels would seem to contradict each other.
         return reduce(

@@ -49,6 +49,12 @@ def test_a_covariance_is_refused_before_it_is_copied():
         pmc.Observations(np.zeros(50_000), cov=np.broadcast_to(1.0, (50_000, 50_000)))
 
 
+def test_too_many_inputs_are_refused_before_a_fit():
+    design = np.random.default_rng(0).random((30, 501))
+    with pytest.raises(ValueError, match="501 inputs, and an emulator takes up to 500"):
+        pmc.Emulator.fit(pmc.Ensemble(design, design[:, :3]))
+
+
 def test_draws_that_could_not_be_kept():
     with pm.Model() as model:
         pm.Deterministic("field", pm.Normal("level") * np.ones(1_000_000))
