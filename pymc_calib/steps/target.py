@@ -244,14 +244,14 @@ class State:
         return logp
 
     def logp_and_grad(
-        self, coordinates: np.ndarray, row: np.ndarray, steps: np.ndarray
+        self, coordinates: np.ndarray, row: np.ndarray, steps: np.ndarray, *, by_tape: bool = True
     ) -> tuple[float, np.ndarray]:
         """Return the log density and its gradient at ``row``, for coordinates that touch no block.
 
-        Both may be a little off, and serve only to steer. Unless the graph is a tape, it is differenced with
-        ``steps``, which spares compiling its gradient, and serves terms that have none.
+        Both may be a little off, and serve only to steer. Unless it goes ``by_tape`` and the graph is one, that is
+        differenced with ``steps``, which spares compiling its gradient, and serves terms that have none.
         """
-        tape, position = self.target.tape, self.position.copy()
+        tape, position = self.target.tape if by_tape else None, self.position.copy()
         position[coordinates] = row
         if tape:
             values = tape.over(position[None])

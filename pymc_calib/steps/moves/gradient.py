@@ -40,6 +40,8 @@ class GradientMove(Move):
     step: float | None = stored("step", default=None)
     bounded: np.ndarray = stored("bounded", default_factory=lambda: np.empty(0, dtype=int))
     reach: float = stored("reach", default=1.0)
+    # A checkpoint of version 1 differenced the graph, and must go on as its unbroken run would.
+    by_tape: bool = stored("by_tape", default=False)
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
@@ -63,7 +65,9 @@ class GradientMove(Move):
     @classmethod
     def _of(cls, coordinates: np.ndarray, scales: np.ndarray, is_bounded: np.ndarray) -> list[Self]:
         history, bounded = np.empty((0, 2 * len(scales))), np.flatnonzero(is_bounded)
-        return [cls(coordinates, np.diag(scales), history, bounded=bounded)] if len(scales) else []
+        return (
+            [cls(coordinates, np.diag(scales), history, bounded=bounded, by_tape=True)] if len(scales) else []
+        )
 
     def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
         if self.step is None:
@@ -93,7 +97,7 @@ class GradientMove(Move):
     def _logp_and_grad(self, state: State, row: np.ndarray, step: float) -> tuple[float, np.ndarray]:
         values, log_jacobian = from_scores(row, self.bounded)
         steps = 1e-4 * step * np.sqrt(np.vecdot(self.root, self.root))
-        logp, grad = state.logp_and_grad(self.coordinates, values, steps)
+        logp, grad = state.logp_and_grad(self.coordinates, values, steps, by_tape=self.by_tape)
         return logp + float(log_jacobian), pulled_back(row, self.bounded, grad)
 
     def _trajectory(
