@@ -25,9 +25,6 @@ _DIFFERENCE = 0.02  # For the curvature: far above the gradient's rounding error
 # How many draws of the chain the earlier fit of seven coordinates counts for. A larger covariance is harder
 # to learn, so the count grows as the square root of their number.
 _PRIOR_DRAWS, _OF_COORDINATES = 25, 7
-# A block moves in fewer iterations if its draws still lose so much of their correlation in each, on average, and if
-# its moves change the observations' log density by less than this.
-_ENOUGH_FORGETTING, _NOTICEABLE, _LEAST_SHARE = 0.42, 0.3, 0.3
 
 
 @njit(cache=True)
@@ -49,9 +46,7 @@ class BlockMove(Move):
     term. That is exact, since the inner steps are reversible, and evaluates that term once at most: the surrogate
     transitions of Liu (2001), Monte Carlo Strategies in Scientific Computing.
 
-    ``n_steps`` below 1 is the chance of a step in each iteration. ``n_leaps`` is a mean. ``felt`` is the recent
-    mean size of a move's change in the observations' term. A block that they hardly feel and that mixes well does not
-    slow the parameters, and moves only in a ``share`` of the iterations.
+    ``n_steps`` below 1 is the chance of a step in each iteration. ``n_leaps`` is a mean.
     """
 
     name = "block"
@@ -62,8 +57,6 @@ class BlockMove(Move):
     n_steps: float = stored("n_moves", default=1)
     n_leaps: float = stored("n_leaps", default=0.0)
     step: float = stored("step", default=0.7)
-    felt: float = stored("felt", default=0.0)
-    share: float = stored("share", default=1.0)
 
     @classmethod
     def start(cls, state: State, survey: Survey, rng: np.random.Generator) -> tuple[State, list[Self]]:
@@ -91,19 +84,17 @@ class BlockMove(Move):
         self._inverse = np.linalg.inv(self._root)
 
     def advance(self, state: State, phase: Phase, rng: np.random.Generator) -> tuple[State, float]:
-        if (due := min(self.n_steps, 1) * self.share) < 1 and rng.random() > due:
+        if self.n_steps < 1 and rng.random() > self.n_steps:
             return state, math.nan
-        state, acceptance, change = self._steps(state, math.ceil(self.n_steps), rng)
+        state, acceptance = self._steps(state, math.ceil(self.n_steps), rng)
         for _ in range(rng.poisson(self.n_leaps)):
             state = self._leap(state, rng)
         if rate := phase.rate:
             self.step = min(self.step * math.exp(rate * (acceptance - _TARGET_ACCEPTANCE)), 1.7)
-            self.felt += (min(abs(change), 2.0) - self.felt) / min(1 + len(self.history), 30)
             self.history = extended(self.history, state.position[self.coordinates])
         return state, acceptance
 
-    def _steps(self, state: State, count: int, rng: np.random.Generator) -> tuple[State, float, float]:
-        """Also return the acceptance, and the change in the observations' term that was proposed."""
+    def _steps(self, state: State, count: int, rng: np.random.Generator) -> tuple[State, float]:
         steps = np.minimum(self.step * rng.uniform(0.6, 1.6, count), 1.0).tolist()
         noises = rng.standard_t(_DEGREES + 1, (count, len(self.centre)))
         end, whitened = state, self._inverse @ (state.position[self.coordinates] - self.centre)
@@ -116,7 +107,7 @@ class BlockMove(Move):
             if accepts(log_ratio, rng):
                 end, whitened = new, proposed
         log_ratio = end.logp - end.partial_logp - state.logp + state.partial_logp
-        return end if accepts(log_ratio, rng) else state, acceptance * chance(log_ratio), log_ratio
+        return end if accepts(log_ratio, rng) else state, acceptance * chance(log_ratio)
 
     def _leap(self, state: State, rng: np.random.Generator) -> State:
         """Walk one or two coordinates, on any scale and against the whole density.
@@ -138,8 +129,6 @@ class BlockMove(Move):
         variances = np.maximum(covariance.diagonal(), self.covariance.diagonal())
         jumps = (np.diff(history, axis=0) ** 2).mean(axis=0) / (4 * variances)
         n_effective = len(history) * min(2 * jumps.mean(), 1.0)
-        needed = _ENOUGH_FORGETTING / max(2 * jumps.min() * min(self.n_steps, 1), _ENOUGH_FORGETTING)
-        self.share = float(np.clip(max(needed, self.felt / _NOTICEABLE), _LEAST_SHARE, 1.0))
         trust = n_effective / (n_effective + _PRIOR_DRAWS * math.sqrt(history.shape[1] / _OF_COORDINATES))
         shift = history.mean(axis=0) - self.centre
         self.centre = self.centre + trust * shift
