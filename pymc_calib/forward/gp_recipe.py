@@ -23,7 +23,7 @@ type Neighbours = int | Literal["auto"] | None
 # The priors that a ModeFinder takes, for a number of components and of inputs.
 type HyperPriors = Callable[[int, int], Sequence[LogPrior]]
 
-DEFAULT_NEIGHBOURS = 150  # Time grows as their cube; docs/performance.md has the accuracy.
+DEFAULT_NEIGHBOURS = 150  # Time grows as their cube.
 # Each component adds a factorisation to every iteration, so their number is capped.
 MOST_COMPONENTS = 20
 # The rule that these make is stated where they are used.
