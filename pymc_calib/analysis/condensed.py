@@ -15,7 +15,7 @@ from pymc_calib.models.fit import Fit
 
 # A group takes the errors' hyperparameters of its middle draw. So many groups show their spread.
 _N_GROUPS, _FEWEST_IN_GROUP = 16, 16
-_MOST_RANK, _NUMBERS_PER_CHUNK = 384, 2_000_000
+_LEAST_RANK, _MOST_RANK, _NUMBERS_PER_CHUNK = 192, 384, 2_000_000
 
 
 class Group(NamedTuple):
@@ -74,7 +74,8 @@ class CondensedDraws:
         middle = unit[((unit - np.median(unit, axis=0)) ** 2).sum(axis=1).argmin()]
         self.signal, self._mean = Signal(self._observed, middle, new_controls), SharedMean(self._observed)
         self._mean.centre_on(middle)
-        rank = min(self._observed.condensed_rank, _MOST_RANK)
+        # Each experiment's own latents need more inducing entries than the shared parameters may have.
+        rank = int(np.clip(self._observed.condensed_rank, _LEAST_RANK, _MOST_RANK))
         self._joint = Joint(
             self._observed, self.signal, self._mean(middle[None])[0], typical_hyper(fit), rank
         )
